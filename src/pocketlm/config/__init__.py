@@ -1,0 +1,1 @@
+"""Typed, strict settings. Nothing here imports PyTorch."""

@@ -1,0 +1,28 @@
+"""What all settings share: unknown keys are refused, and every fault is one line that names its key."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..errors import PocketError
+
+Size = Annotated[int, Field(ge=1, le=65_536)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "missing":
+                raise PocketError(f"setting {key} is missing") from None
+            if not key:
+                raise PocketError(reason) from None
+            raise PocketError(f"setting {key} = {fault['input']!r}: {reason[0].lower()}{reason[1:]}") from None

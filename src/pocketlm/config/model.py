@@ -1,0 +1,63 @@
+"""The shape of a model."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+
+from .base import Settings, Share, Size
+from .mixers import MixerSettings, mixer_entry
+
+MAX_CONTEXT = 2**20
+MAX_VOCABULARY = 2**20
+
+
+def _as_list(pattern: Any) -> Any:
+    return [name.strip() for name in pattern.split(",")] if isinstance(pattern, str) else pattern
+
+
+class ModelConfig(Settings):
+    vocab_size: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] = 257
+    context: Annotated[int, Field(ge=1, le=MAX_CONTEXT)] = 256
+    width: Size = 128
+    layers: Annotated[int, Field(ge=1, le=256)] = 3
+    # A pattern that repeats over the layers.
+    mixer: Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1)] = ("conv", "attention")
+    mixer_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: PositiveFloat = 1e-5
+    feed_forward: Literal["swiglu", "gelu", "relu", "none"] = "swiglu"
+    feed_forward_width: Size | None = None  # twice the width for SwiGLU, otherwise four times
+    bias: bool = False
+    tied: bool = True
+    added_positions: Literal["none", "learned", "sinusoidal"] = "none"
+    embedding_scale: PositiveFloat = 1.0
+    dropout: Share = 0.0
+    ternary: bool = False
+    input_features: Size | None = None  # continuous input instead of tokens
+    head: Literal["next_token", "regression", "class", "embedding"] = "next_token"
+    outputs: Size | None = None  # of any head but next_token
+    pooling: Literal["none", "last", "mean"] = "none"
+
+    @model_validator(mode="after")
+    def _head_fits(self) -> Self:
+        if (self.head == "next_token") != (self.outputs is None):
+            raise ValueError("set outputs for a regression, class or embedding head, and for no other")
+        if self.head == "next_token" and (self.input_features or self.pooling != "none"):
+            raise ValueError("a next_token head needs token input and no pooling")
+        return self
+
+    @property
+    def hidden_width(self) -> int:
+        return self.feed_forward_width or self.width * (2 if self.feed_forward == "swiglu" else 4)
+
+    @property
+    def layer_mixers(self) -> list[str]:
+        return [self.mixer[layer % len(self.mixer)] for layer in range(self.layers)]
+
+    def settings_of(self, mixer: str) -> MixerSettings:
+        return mixer_entry(mixer).settings.parse(self.mixer_settings.get(mixer, {})).resolved(self.width)
+
+    def resolved(self) -> Self:
+        """With every derived size written out, so that a saved model never depends on a later default."""
+        mixers = {name: self.settings_of(name).model_dump(mode="json") for name in self.mixer}
+        return self.model_copy(update={"mixer_settings": mixers, "feed_forward_width": self.hidden_width})

@@ -1,0 +1,117 @@
+"""Flat settings, as people give them, and their way into a typed run."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import PocketError
+from ..text import read_text
+from .mixers import mixer_entry, suggestion
+from .model import ModelConfig
+from .presets import PRESETS
+from .training import RunConfig, TrainingConfig
+
+BUDGETS = ("time", "steps")
+# Text fixes what goes in and comes out, and mixers' settings have keys of their own.
+_NOT_SETTABLE = {"mixer_settings", "input_features", "head", "outputs", "pooling"}
+MODEL_KEYS = [key for key in ModelConfig.model_fields if key not in _NOT_SETTABLE]
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs. Values stay text unless TOML reads them as a number, a boolean or a list."""
+    values = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise PocketError(f"--set {assignment}: write it as KEY=VALUE")
+        try:
+            values[key] = tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[key] = None if value == "null" else value
+    return values
+
+
+def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update({f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value})
+    return flat
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(Path(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise PocketError(f"{path} is not valid TOML: {error}") from None
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, and a later budget of either kind replaces an earlier one."""
+    merged: dict[str, Any] = {}
+    for layer in map(_flattened, layers):
+        if any(layer.get(key) for key in BUDGETS):
+            merged = {key: value for key, value in merged.items() if key not in BUDGETS}
+        merged.update(layer)
+    return merged
+
+
+def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The preset that `given` names, overridden by the rest of `given`."""
+    given = dict(given)
+    name = given.pop("preset", None)
+    if name is None:
+        return given
+    if not isinstance(name, str) or name not in PRESETS:
+        raise PocketError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
+    merged = layered(PRESETS[name], given)
+    # With other mixers chosen, the preset's settings for its own no longer apply.
+    known = _known_keys(merged)
+    return {key: value for key, value in merged.items() if key in given or key in known}
+
+
+def _mixer_keys(values: Mapping[str, Any]) -> dict[str, list[str]]:
+    pattern = ModelConfig.parse({"mixer": values["mixer"]} if "mixer" in values else {}).mixer
+    return {name: list(mixer_entry(name).settings.model_fields) for name in pattern}
+
+
+def _known_keys(values: Mapping[str, Any]) -> list[str]:
+    of_mixers = [form for name, keys in _mixer_keys(values).items() for key in keys for form in (key, f"{name}.{key}")]
+    return [*MODEL_KEYS, *TrainingConfig.model_fields, *of_mixers]
+
+
+def build_run(values: Mapping[str, Any]) -> RunConfig:
+    """A plain key goes to every part that has it; `mixer.key` goes to that mixer alone."""
+    known, mixer_keys = _known_keys(values), _mixer_keys(values)
+    for key in values:
+        if key not in known:
+            raise PocketError(
+                f"unknown setting {key!r}{suggestion(key, known)} for a model of {' and '.join(mixer_keys)} "
+                "layers; docs/settings.md lists them all"
+            )
+    mixers = {
+        name: {key: values[form] for key in keys for form in (key, f"{name}.{key}") if form in values}
+        for name, keys in mixer_keys.items()
+    }
+    model = ModelConfig.parse({key: values[key] for key in MODEL_KEYS if key in values} | {"mixer_settings": mixers})
+    training = TrainingConfig.parse({key: values[key] for key in TrainingConfig.model_fields if key in values})
+    return RunConfig(model=model.resolved(), training=training)
+
+
+def model_settings(model: ModelConfig) -> dict[str, Any]:
+    """The flat settings that build this model."""
+    return model.model_dump(mode="json", include=set(MODEL_KEYS)) | _flattened(model.mixer_settings)
+
+
+def run_settings(run: RunConfig) -> dict[str, Any]:
+    """The flat settings that build this run."""
+    return model_settings(run.model) | run.training.model_dump(mode="json")
+
+
+def changed_by(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The resolved settings that differ once `given` is laid over a full set."""
+    overridden = {key: value for key, value in base.items() if key.partition(".")[2] not in given}
+    known = _known_keys({**base, **given})
+    kept = {key: value for key, value in overridden.items() if key in known}
+    after = run_settings(build_run(layered(kept, given)))
+    return {key: value for key, value in after.items() if key in base and base[key] != value}

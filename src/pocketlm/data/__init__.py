@@ -1,0 +1,1 @@
+"""Documents, splits, tokenizers and batches. Nothing here imports PyTorch."""

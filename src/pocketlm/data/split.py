@@ -1,0 +1,50 @@
+"""Hold out validation text, before a tokenizer or a model sees anything."""
+
+import bisect
+import itertools
+
+from ..errors import PocketError
+
+MIN_CHARACTERS = 64
+_PLACES = 8
+_SHORTEST_PIECE = 2048
+
+
+def default_fraction(characters: int) -> float:
+    """Enough to rank checkpoints, without costing a small corpus much text or a large one much time."""
+    return min(max(0.01 * characters, 8192), 0.1 * characters, 131_072) / characters
+
+
+def hold_out(documents: list[str], fraction: float | None = None) -> tuple[list[str], list[str]]:
+    """Training and validation documents. The corpus is cut into equal parts, and each gives its end."""
+    starts = [0, *itertools.accumulate(map(len, documents))]
+    total = starts[-1]
+    if total < MIN_CHARACTERS:
+        raise PocketError(f"the text has {total} characters, and training needs {MIN_CHARACTERS}: add more")
+    wanted = max(1, round(total * (fraction or default_fraction(total))))
+    places = min(_PLACES, max(1, wanted // _SHORTEST_PIECE))
+    length = wanted // places
+
+    def snapped(cut: int) -> int:
+        """The start of a document near `cut`, or else of a line, or else of a word."""
+        index, reach = bisect.bisect_right(starts, cut) - 1, length // 3
+        nearest = min(starts[index : index + 2], key=lambda start: abs(start - cut))
+        if abs(nearest - cut) <= reach:
+            return nearest
+        offset = cut - starts[index]
+        found = (documents[index].rfind(mark, max(0, offset - reach), offset) for mark in ("\n\n", "\n", " "))
+        return next((starts[index] + at + size for at, size in zip(found, (2, 1, 0), strict=True) if at > 0), cut)
+
+    ends = [total * (place + 1) // places for place in range(places)]
+    spans = [(snapped(end - length), snapped(end)) for end in ends]
+    train, valid = [], []
+    for document, start in zip(documents, starts, strict=False):
+        kept, cursor = [], 0
+        for low, high in spans:
+            if low < start + len(document) and high > start:
+                kept.append(document[cursor : max(low - start, 0)])
+                valid.append(document[max(low - start, 0) : high - start])
+                cursor = high - start
+        # Rejoined, so that the model doesn't learn that documents end at the cuts.
+        train.append("".join([*kept, document[cursor:]]))
+    return [document for document in train if document], valid

@@ -1,0 +1,230 @@
+"""The four kinds of tokenizer: how each is trained, stored and loaded."""
+
+import io
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from ..errors import PocketError
+from ..text import utf8
+from .tokenizer import END_OF_TEXT, Tokenizer, chunks, without_surrogates
+
+SMALLEST_VOCABULARY = 257
+_SAMPLE_CHARACTERS = 3_000_000  # more text barely changes a small vocabulary, and costs seconds
+_SINGLE_BYTES = [bytes([byte]) for byte in range(256)]
+# The split that llama.cpp calls `qwen2`.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def sample(documents: list[str], characters: int = _SAMPLE_CHARACTERS) -> list[str]:
+    """Chunks from all over the corpus, about `characters` in all."""
+    pieces = [chunk for document in documents for chunk in chunks(document)]
+    stride = max(1.0, sum(map(len, documents)) / characters)
+    return [without_surrogates(pieces[int(index * stride)]) for index in range(max(1, int(len(pieces) / stride)))]
+
+
+def _space_marked(piece: str) -> bytes:
+    """The bytes of a piece in SentencePiece's notation."""
+    return bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else utf8(piece.replace("▁", " "))
+
+
+class ByteTokenizer(Tokenizer):
+    kind, file_name = "byte", "tokenizer.chars.json"
+
+    def __init__(self, _content: bytes = b"[]") -> None:
+        super().__init__(_SINGLE_BYTES, None)
+
+    @classmethod
+    def train(cls, _documents: list[str], _vocab_size: int) -> Self:
+        return cls()
+
+    def to_bytes(self) -> bytes:
+        return b"[]"
+
+    def _propose(self, texts: list[str]) -> list[list[int]]:
+        return [list(utf8(text)) for text in texts]
+
+
+class CharTokenizer(Tokenizer):
+    """The 256 bytes, which cover ASCII and anything unseen, then one token for each other character."""
+
+    kind, file_name = "char", "tokenizer.chars.json"
+
+    def __init__(self, content: bytes) -> None:
+        self._characters = json.loads(content)
+        self._ids = {character: [256 + index] for index, character in enumerate(self._characters)}
+        super().__init__([*_SINGLE_BYTES, *map(utf8, self._characters)], None)
+
+    @classmethod
+    def train(cls, documents: list[str], vocab_size: int) -> Self:
+        counts = Counter(character for text in documents for character in re.sub("[\0-\x7f]+", "", text))
+        return cls(json.dumps(sorted(dict(counts.most_common(vocab_size - SMALLEST_VOCABULARY)))).encode())
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self._characters).encode()
+
+    def _propose(self, texts: list[str]) -> list[list[int]]:
+        return [
+            list(text.encode()) if text.isascii() else [token for c in text for token in self._ids.get(c) or utf8(c)]
+            for text in texts
+        ]
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """GPT-2's stand-in characters, mapped back to the bytes they stand for."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    return {256 + index: byte for index, byte in enumerate(b for b in range(256) if b not in printable)}
+
+
+class BpeTokenizer(Tokenizer):
+    """A `tokenizers` file: byte-level BPE, or a vocabulary in SentencePiece's notation."""
+
+    kind, file_name = "bpe", "tokenizer.json"
+
+    def __init__(self, content: bytes) -> None:
+        spec = json.loads(content, object_hook=self._without_added_space)
+        byte_level = "ByteLevel" in json.dumps([spec["pre_tokenizer"], spec["decoder"]])
+        if not byte_level and "▁" not in json.dumps([spec["pre_tokenizer"], spec["normalizer"]], ensure_ascii=False):
+            raise ValueError("it drops whitespace, so text cannot be restored from its tokens")
+        self._content = content
+        self._inner = tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        self._inner.encode_special_tokens = True  # text that spells a special token stays text
+        vocabulary, alphabet = self._inner.get_vocab(), _byte_level_alphabet()
+        added = self._inner.get_added_tokens_decoder()
+        pieces = [b""] * (max(vocabulary.values()) + 1)
+        for name, index in vocabulary.items():
+            if index in added:
+                pieces[index] = b"" if added[index].special else utf8(name)
+            else:
+                pieces[index] = name.translate(alphabet).encode("latin-1") if byte_level else _space_marked(name)
+        special = {token.content: index for index, token in added.items() if token.special}
+        super().__init__(pieces, special.get(END_OF_TEXT, special.get("</s>")))
+
+    @staticmethod
+    def _without_added_space(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get("type") == "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        changes = {"ByteLevel": {"add_prefix_space": False}, "Metaspace": {"prepend_scheme": "never"}}
+        return part | changes.get(str(part.get("type")), {})
+
+    @classmethod
+    def train(cls, documents: list[str], vocab_size: int) -> Self:
+        splitters = tokenizers.pre_tokenizers
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        inner.pre_tokenizer = splitters.Sequence(
+            [
+                splitters.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated"),
+                splitters.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=splitters.ByteLevel.alphabet(),
+            max_token_length=64,
+            show_progress=False,
+        )
+        # Merging is slow inside very long words, such as a genome on one line.
+        pieces = (text[at : at + 8192] for text in sample(documents) for at in range(0, len(text), 8192))
+        inner.train_from_iterator(pieces, trainer)
+        return cls(inner.to_str().encode())
+
+    def to_bytes(self) -> bytes:
+        return self._content
+
+    def _propose(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._inner.encode_batch_fast(list(map(without_surrogates, texts)), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+
+def _sentencepiece() -> Any:
+    try:
+        import sentencepiece
+        import sentencepiece.sentencepiece_model_pb2
+    except ImportError:
+        raise PocketError("SentencePiece is not installed: run pip install sentencepiece protobuf") from None
+    return sentencepiece
+
+
+class SentencePieceTokenizer(Tokenizer):
+    kind, file_name = "sentencepiece", "tokenizer.model"
+
+    def __init__(self, content: bytes) -> None:
+        library = _sentencepiece()
+        model = library.sentencepiece_model_pb2.ModelProto.FromString(content)
+        # Normalising would change the text.
+        model.normalizer_spec.ClearField("precompiled_charsmap")
+        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+        self._content = content
+        self._inner = library.SentencePieceProcessor(model_proto=model.SerializeToString())
+        pieces = [b"" if item.type in (item.CONTROL, item.UNKNOWN) else _space_marked(item.piece) for item in model.pieces]
+        super().__init__(pieces, self._inner.eos_id() if self._inner.eos_id() >= 0 else None)
+
+    @classmethod
+    def train(cls, documents: list[str], vocab_size: int) -> Self:
+        texts, model = sample(documents), io.BytesIO()
+        # Its trainer fails unless every character that it keeps has a place; the rest go as bytes.
+        counts = Counter("".join(texts))
+        room = vocab_size - SMALLEST_VOCABULARY - 2
+        if room < 2:
+            raise PocketError(f"vocab_size {vocab_size} is too small for SentencePiece: give 300 or more")
+        rare = {ord(character): " " for character, _ in counts.most_common()[room - 1 :]}
+        _sentencepiece().SentencePieceTrainer.train(
+            sentence_iterator=(text[at : at + 4096].translate(rare) for text in texts for at in range(0, len(text), 4096)),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            max_sentence_length=4 * 4096,
+            bos_id=-1,
+            eos_id=1,
+            minloglevel=2,
+        )
+        return cls(model.getvalue())
+
+    def to_bytes(self) -> bytes:
+        return self._content
+
+    def _propose(self, texts: list[str]) -> list[list[int]]:
+        return [self._inner.encode(without_surrogates(text)) for text in texts]
+
+
+KINDS: dict[str, Any] = {
+    kind.kind: kind for kind in (ByteTokenizer, CharTokenizer, BpeTokenizer, SentencePieceTokenizer)
+}
+
+
+def parse_tokenizer(kind: str, content: bytes, source: Path) -> Tokenizer:
+    try:
+        return KINDS[kind](content)
+    except PocketError:
+        raise
+    except Exception as error:  # the libraries raise bare Exception
+        raise PocketError(
+            f"{source} is not a usable {kind} tokenizer ({error}): give a tokenizer.json or a SentencePiece .model"
+        ) from None
+
+
+def make_tokenizer(name: str, documents: list[str], vocab_size: int) -> Tokenizer:
+    """Train the named kind with at most `vocab_size` tokens, or load the named file."""
+    if name in KINDS:
+        if vocab_size < SMALLEST_VOCABULARY:
+            raise PocketError(f"vocab_size is {vocab_size}: give at least {SMALLEST_VOCABULARY}, a token for each byte")
+        return KINDS[name].train(documents, vocab_size)
+    path = Path(name)
+    if not path.is_file():
+        raise PocketError(f"tokenizer {name!r} is neither a file nor one of {', '.join(KINDS)}")
+    content = path.read_bytes()
+    return parse_tokenizer({b"{": "bpe", b"[": "char"}.get(content.lstrip()[:1], "sentencepiece"), content, path)

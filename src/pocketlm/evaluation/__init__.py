@@ -1,0 +1,1 @@
+"""Likelihood of text under a model."""

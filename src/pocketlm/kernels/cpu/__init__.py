@@ -1,0 +1,1 @@
+"""Numba kernels shared by training and the runtime. Nothing here imports PyTorch or checks bounds."""

@@ -1,0 +1,75 @@
+"""Which token precedes which, in a batch of shape [batch, time]."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+CONTINUES = -1  # the parent is the last token of the incoming state
+NO_PARENT = -(2**30)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A forest over each row, parents before their children, every subtree contiguous."""
+
+    parent: Tensor  # [batch, time]: the preceding token's index, CONTINUES or NO_PARENT
+    depth: Tensor  # [batch, time]: ancestors within this call
+    end: Tensor  # [batch, time]: token j is an ancestor of, or is, token t if j <= t < end[j]
+    continues: Tensor  # [batch, time]: whether the token descends from the incoming state
+    last: Tensor  # [batch]: the token whose state is returned; CONTINUES for an empty row
+    is_plain: bool = False
+    _tails: dict[int, Tensor] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def plain(cls, batch: int, time: int, device: torch.device) -> Self:
+        """Each row is one sequence that continues the incoming state."""
+        index = torch.arange(time, device=device).repeat(batch, 1)
+        return cls(index - 1, index, torch.full_like(index, time), index >= 0, index.new_full([batch], time - 1), True)
+
+    @classmethod
+    def packed(cls, starts: Tensor, lengths: Tensor | None = None) -> Self:
+        """A new document begins wherever `starts` is true. Tokens past a row's length are padding."""
+        batch, time = starts.shape
+        index = torch.arange(time, device=starts.device).expand(batch, time)
+        if lengths is None:
+            lengths = index.new_full([batch], time)
+        starts = starts | (index >= lengths[:, None])
+        begin = torch.where(starts, index, -1).cummax(1).values
+        following = torch.where(starts, index, time).roll(-1, 1)
+        following[:, -1] = time
+        end = following.flip(1).cummin(1).values.flip(1)
+        parent = torch.where(starts, NO_PARENT, index - 1)
+        return cls(parent, index - begin.clamp(min=0), end, begin < 0, lengths - 1)
+
+    @classmethod
+    def padded(cls, lengths: Tensor, time: int) -> Self:
+        """One sequence a row, padded on the right."""
+        return cls.packed(lengths.new_zeros((len(lengths), time), dtype=torch.bool), lengths)
+
+    def before(self, index: Tensor) -> Tensor:
+        """The predecessors of tokens. -1, -2, ... count back into the incoming state; far below is nothing."""
+        return torch.where(index >= 0, self.parent.gather(1, index.clamp(min=0)), index - 1)
+
+    def tail(self, count: int) -> Tensor:
+        """[batch, count]: the tokens that lead up to and include `last`, numbered as in `before`."""
+        if count not in self._tails:
+            chain = [self.last[:, None]]
+            while len(chain) < count:
+                chain.append(self.before(chain[-1]))
+            self._tails[count] = torch.cat(chain[::-1], 1)
+        return self._tails[count]
+
+    def sees(self, queries: Tensor) -> Tensor:
+        """[batch, queries, time]: the ancestors of each of the given tokens, itself included."""
+        keys = torch.arange(self.end.shape[1], device=queries.device)
+        return (keys <= queries[..., None]) & (queries[..., None] < self.end[:, None])
+
+    def last_continues(self) -> Tensor:
+        """[batch]: whether the returned state still holds the incoming one."""
+        return (self.last < 0) | self.continues.gather(1, self.last.clamp(min=0)[:, None])[:, 0]
+
+    def positions(self, seen: Tensor | None) -> Tensor:
+        """Each token's place in its document, when the incoming state holds `seen` tokens a row."""
+        return self.depth if seen is None else self.depth + self.continues * seen[:, None]

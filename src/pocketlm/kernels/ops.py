@@ -1,0 +1,109 @@
+"""The operations that layers call: the fused kernel where it applies, otherwise plain PyTorch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from . import fused, portable
+from .layout import Layout
+from .portable import Heads, KeyValues
+
+_allow_fused = ContextVar("allow_fused", default=True)
+
+
+@contextmanager
+def fused_kernels(allowed: bool) -> Iterator[None]:
+    """Within `fused_kernels(False)` every operation takes the portable path."""
+    token = _allow_fused.set(allowed)
+    try:
+        yield
+    finally:
+        _allow_fused.reset(token)
+
+
+def _fuses(x: Tensor, weight: Tensor | None = None) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and x.numel() > 0
+        and (weight is None or (weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()))
+        and _allow_fused.get()
+    )
+
+
+def _require(fits: bool, what: str) -> None:
+    # The fused kernels check no bounds.
+    if not fits:
+        raise ValueError(f"{what} do not match")
+
+
+def add_rms_norm(
+    stream: Tensor | None, update: Tensor, weight: Tensor, eps: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """stream + dropout(update), and that sum normalised."""
+    _require(update.shape[-1:] == weight.shape and (stream is None or stream.shape == update.shape), "shapes")
+    if _fuses(update, weight) and (stream is None or _fuses(stream)):
+        stream = None if stream is None else stream.contiguous()
+        return fused.AddRMSNorm.apply(stream, update.contiguous(), weight, float(eps), float(dropout))
+    return portable.add_rms_norm(stream, update, weight, eps, dropout)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """silu(first half) * second half."""
+    return fused.SwiGLU.apply(gate_up.contiguous()) if _fuses(gate_up) else portable.swiglu(gate_up)
+
+
+def gated_conv(bcx: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
+    """C * conv(B * x), with weights [taps, width]. `history` holds the taps - 1 earlier values of B * x."""
+    _require(bcx.shape == (*layout.parent.shape, 3 * weight.shape[1]), "the input and its layout")
+    if history is None and _fuses(bcx, weight):
+        return fused.GatedConv.apply(bcx.contiguous(), weight, layout.parent.contiguous())
+    return portable.gated_conv(bcx, weight, layout, history)
+
+
+def rotate(
+    qkv: Tensor,
+    gains: Tensor | None,
+    heads: Heads,
+    layout: Layout,
+    seen: Tensor | None,
+    base: float | None,
+    eps: float,
+) -> Tensor:
+    """Normalise each query and key if there are `gains`, and rotate it by its position if there is a `base`."""
+    _require(qkv.shape[:-1] == layout.depth.shape, "the input and its layout")
+    if seen is None and _fuses(qkv, gains):
+        return fused.Rotate.apply(qkv.contiguous(), gains, heads, layout.depth.contiguous(), base, float(eps))
+    return portable.rotate(qkv, gains, heads, layout.positions(seen), base, eps)
+
+
+def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) -> Tensor:
+    """Softmax attention of each token over its ancestors."""
+    _require(qkv.shape[:-1] == layout.end.shape, "the input and its layout")
+    if past is None and _fuses(qkv):
+        return fused.Attend.apply(qkv.contiguous(), heads, layout.end.contiguous())
+    return portable.attend(qkv, heads, layout, past)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each target in nats; zero where the target is negative."""
+    if _fuses(logits):
+        _require(targets.shape == logits.shape[:-1] and int(targets.max()) < logits.shape[-1], "logits and targets")
+        return fused.CrossEntropy.apply(logits.contiguous(), targets.long().contiguous())
+    return portable.cross_entropy(logits, targets)
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """Each row on its own int8 grid. The gradient passes straight through."""
+    return fused.RoundActivations.apply(x.contiguous()) if _fuses(x) else portable.round_activations(x)
+
+
+def round_weights(weight: Tensor, parts: tuple[int, ...]) -> Tensor:
+    """Stacked matrices of `parts` rows, each made ternary. The gradient passes straight through."""
+    if _fuses(weight, weight):
+        return fused.RoundWeights.apply(weight, parts)
+    return portable.round_weights(weight, parts)

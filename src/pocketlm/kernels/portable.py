@@ -1,0 +1,127 @@
+"""The operations in plain PyTorch, for every device and dtype. The fused kernels are tested against these."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .cpu.rotary import frequencies
+from .layout import Layout
+
+
+class Heads(NamedTuple):
+    """How a row divides into query heads, key heads and value heads."""
+
+    queries: int
+    keys: int
+    size: int
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [batch, heads, time, size]."""
+        return qkv.unflatten(-1, (-1, self.size)).transpose(1, 2).split([self.queries, self.keys, self.keys], 1)
+
+
+class KeyValues(NamedTuple):
+    keys: Tensor  # [batch, heads, slots, size]
+    values: Tensor
+    visible: Tensor  # [batch, slots]: the slots that the next token may attend to
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def add_rms_norm(
+    stream: Tensor | None, update: Tensor, weight: Tensor, eps: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    summed = add_dropped(stream, update, dropout)
+    return summed, functional.rms_norm(summed, weight.shape, weight, eps)
+
+
+def add_dropped(stream: Tensor | None, update: Tensor, dropout: float) -> Tensor:
+    update = functional.dropout(update, dropout) if dropout else update
+    return update if stream is None else stream + update
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def pick_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """rows[b, index[b, i]], and zeros where the index is negative."""
+    picked = rows.gather(1, index.clamp(min=0)[..., None].expand(-1, -1, rows.shape[-1]))
+    return torch.where(index[..., None] >= 0, picked, 0)
+
+
+def gated_conv(bcx: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
+    b, c, x = bcx.chunk(3, -1)
+    (batch, time, width), taps = x.shape, len(weight)
+    gated = b * x
+    rows = torch.cat([gated.new_zeros(batch, taps - 1, width) if history is None else history, gated], 1)
+    mixed, source = gated * weight[-1], layout.parent
+    for tap in range(taps - 2, -1, -1):
+        if layout.is_plain:
+            mixed = mixed + rows[:, tap : tap + time] * weight[tap]
+        else:
+            mixed, source = mixed + pick_rows(rows, source + taps - 1) * weight[tap], layout.before(source)
+    return c * mixed
+
+
+def rotate(
+    qkv: Tensor, gains: Tensor | None, heads: Heads, positions: Tensor, base: float | None, eps: float
+) -> Tensor:
+    turned, values = qkv.unflatten(-1, (-1, heads.size)).split([heads.queries + heads.keys, heads.keys], 2)
+    turned = _widened(turned)
+    if gains is not None:
+        gain = torch.cat([gains[0].expand(heads.queries, -1), gains[1].expand(heads.keys, -1)])
+        turned = functional.rms_norm(turned, [heads.size], eps=eps) * gain
+    if base is not None:
+        angles = positions[..., None, None] * torch.from_numpy(frequencies(heads.size, base)).to(qkv.device)
+        cos, sin, (x, y) = angles.cos(), angles.sin(), turned.chunk(2, -1)
+        turned = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)
+    return torch.cat([turned.to(qkv.dtype), values], 2).flatten(2)
+
+
+def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) -> Tensor:
+    queries, keys, values = heads.split(qkv)
+    mask = None
+    if past is not None or not layout.is_plain:
+        mask = layout.sees(torch.arange(qkv.shape[1], device=qkv.device)[None])
+        if past is not None:
+            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
+            mask = torch.cat([past.visible[:, None] & layout.continues[..., None], mask], -1)
+        mask = mask[:, None]
+    mixed = functional.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=mask is None, enable_gqa=heads.keys != heads.queries
+    )
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    flat = functional.cross_entropy(
+        _widened(logits).flatten(0, -2), targets.flatten().clamp(min=-1), ignore_index=-1, reduction="none"
+    )
+    return flat.view(targets.shape)
+
+
+def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix as values in {-1, 0, 1} and their one scale."""
+    scale = weight.abs().mean() + 1e-8
+    return (weight / scale).round().clamp(-1, 1), scale
+
+
+def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
+    return rounded + (x - x.detach())
+
+
+def round_weights(weight: Tensor, parts: tuple[int, ...]) -> Tensor:
+    rounded = [torch.mul(*ternarise(part)) for part in weight.detach().split(list(parts))]
+    return _straight_through(weight, torch.cat(rounded))
+
+
+def round_activations(x: Tensor) -> Tensor:
+    exact = _widened(x.detach())
+    gain = 127 / exact.abs().amax(-1, keepdim=True).clamp(min=1e-8)
+    return _straight_through(x, ((exact * gain).round() / gain).to(x.dtype))

@@ -1,0 +1,40 @@
+"""Causal softmax attention with rotary positions, QK-norm and grouped queries."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...config.mixers import AttentionSettings
+from ...kernels import ops
+from ...kernels.layout import Layout
+from ...kernels.portable import Heads, KeyValues
+from ..linear import StackedLinear
+
+
+class Attention(nn.Module):
+    """Its state is the keys and values so far."""
+
+    def __init__(self, width: int, **settings: Any) -> None:
+        super().__init__()
+        config = AttentionSettings.parse(settings).resolved(width)
+        self.heads = Heads(*config.shape)
+        self.base, self.eps = config.rotary_base if config.rotary else None, config.qk_norm_eps
+        queries, keys = self.heads.queries * self.heads.size, self.heads.keys * self.heads.size
+        self.qkv = StackedLinear(width, (queries, keys, keys), config.bias)
+        self.gains = nn.Parameter(torch.ones(2, self.heads.size)) if config.qk_norm else None
+        self.out = StackedLinear(queries, width, config.bias)
+
+    def forward(
+        self, x: Tensor, state: KeyValues | None = None, layout: Layout | None = None
+    ) -> tuple[Tensor, KeyValues]:
+        layout = layout or Layout.plain(x.shape[0], x.shape[1], x.device)
+        seen = None if state is None else state.visible.sum(1)
+        qkv = ops.rotate(self.qkv(x), self.gains, self.heads, layout, seen, self.base, self.eps)
+        mixed = ops.attend(qkv, self.heads, layout, state)
+        _, keys, values = self.heads.split(qkv)
+        visible = layout.sees(layout.last[:, None])[:, 0]
+        if state is not None:
+            keys, values = torch.cat([state.keys, keys], 2), torch.cat([state.values, values], 2)
+            visible = torch.cat([state.visible & layout.last_continues()[:, None], visible], 1)
+        return self.out(mixed), KeyValues(keys, values, visible)

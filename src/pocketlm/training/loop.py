@@ -1,0 +1,110 @@
+"""The training loop, for any objective."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..config.training import TrainingConfig
+from ..errors import DivergedError
+from ..nn import Backbone
+from .machine import Machine
+from .optimizer import Optimizer
+
+
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    loss: float | None = None
+
+
+class Objective(Protocol):
+    step_tokens: int  # the tokens that a step trains on
+    epoch_tokens: float
+    rehearsal_points: tuple[float, ...]  # a point of progress for each shape of batch
+
+    def loss(self, model: nn.Module, position: Position, progress: float) -> Tensor:
+        """The mean loss of the batch that is due at this point."""
+
+
+class Trainer:
+    def __init__(self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine) -> None:
+        self.model, self.objective, self.config, self.machine = model.to(machine.device), objective, config, machine
+        self.optimizer = Optimizer(model, config, machine.dtype)
+        self.position = Position()
+        self._forward: nn.Module = torch.compile(model) if machine.compiled else model  # type: ignore[assignment]
+        self._slow_step = 0.0
+
+    def state(self) -> dict[str, Tensor]:
+        """Every live tensor that the next step depends on, but for the random generators."""
+        weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        return weights | {f"optimizer.{name}": value for name, value in self.optimizer.state().items()}
+
+    def progress(self) -> float:
+        """The share spent of whichever limit is nearest."""
+        config, position = self.config, self.position
+        spent = position.steps / config.steps if config.steps else position.seconds / (config.time or math.inf)
+        return max(spent, position.tokens / self.objective.epoch_tokens / (config.max_epochs or math.inf))
+
+    def learning_rate(self) -> float:
+        """A short rise, a plateau, then a straight fall to zero."""
+        config, progress = self.config, self.progress()
+        next_step = progress / self.position.steps if self.position.steps else 1 / (config.steps or 1000)
+        rise = (progress + next_step) / config.warmup if config.warmup else 1.0
+        fall = (1 - progress) / config.cooldown if config.cooldown else 1.0
+        return config.learning_rate * max(0.0, min(1.0, rise, fall))
+
+    def finished(self) -> bool:
+        # A time budget is a bound, so leave room for a step that is slower than any recent one.
+        limit = self.config.time or math.inf
+        margin = max(2 * self._slow_step, min(0.003 * limit, 0.25))
+        return self.position.steps > 0 and (self.progress() >= 1 or self.position.seconds + margin > limit)
+
+    def _step(self, progress: float, rate: float) -> float:
+        with self.machine.forward_pass():
+            loss = self.objective.loss(self._forward, self.position, progress)
+        loss.backward()
+        self.optimizer.step(rate)
+        return loss.item()
+
+    def rehearse(self) -> None:
+        """Take steps and undo them, so that compiling and first allocations stay outside the budget."""
+        saved = {name: value.clone() for name, value in self.state().items()}
+        self.model.train()
+        for progress in self.objective.rehearsal_points:
+            self._step(progress, 0.0)
+        for name, value in self.state().items():
+            value.copy_(saved[name])
+
+    def steps(self) -> Iterator[Position]:
+        """Train, yielding after each step. Time spent by the caller is not counted."""
+        position = self.position
+        while not self.finished():
+            started = time.perf_counter()
+            # Dropout depends on the step alone, so a resumed run needs no generator state.
+            _seed_generator(self.machine.device, (self.config.seed * 1_000_003 + position.steps) % 2**63)
+            loss = self._step(self.progress(), self.learning_rate())
+            if not math.isfinite(loss):
+                raise DivergedError(f"the loss became {loss} at step {position.steps + 1}")
+            elapsed = time.perf_counter() - started
+            self._slow_step = max(elapsed, 0.95 * self._slow_step)
+            position.steps += 1
+            position.tokens += self.objective.step_tokens
+            position.seconds += elapsed
+            position.loss = loss
+            yield position
+
+
+def _seed_generator(device: torch.device, seed: int) -> None:
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, slowly
+    else:
+        torch.manual_seed(seed)

@@ -1,0 +1,62 @@
+"""Where and how the arithmetic of a run happens."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from ..config.training import TrainingConfig
+from ..kernels import ops
+from ..kernels.cpu.target import NATIVE_BFLOAT16
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    dtype: torch.dtype  # of matrix products; weights, sums and the optimiser stay in float32
+    fused: bool
+    compiled: bool
+
+    @classmethod
+    def for_run(cls, config: TrainingConfig, device: torch.device) -> "Machine":
+        lowered = native_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16"
+        fused = device.type == "cpu" and config.kernels == "auto" and not config.compile
+        return cls(device, torch.bfloat16 if lowered else torch.float32, fused, config.compile)
+
+    @property
+    def name(self) -> str:
+        path = "numba" if self.fused else "torch.compile" if self.compiled else "torch"
+        return f"{self.device.type}/{path}/{str(self.dtype).removeprefix('torch.')}"
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        lowered = self.dtype != torch.float32
+        with ops.fused_kernels(self.fused), torch.autocast(self.device.type, torch.bfloat16, enabled=lowered):
+            yield
+
+
+def native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and NATIVE_BFLOAT16 and torch.backends.mkldnn.is_available()
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc hands every step's activations back to the system, and the next step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@contextmanager
+def thread_count(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
