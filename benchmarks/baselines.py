@@ -52,7 +52,9 @@ class GptBlock(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.out(
+            functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        )
         return x + self.down(functional.gelu(self.up(self.norms[1](x))))
 
 
@@ -134,7 +136,9 @@ class Hybrid(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
         nn.init.normal_(self.tokens.weight, std=0.02)
-        self.blocks = nn.Sequential(*(HybridBlock(width, heads if name == "attention" else 0) for name in mixers))
+        self.blocks = nn.Sequential(
+            *(HybridBlock(width, heads if name == "attention" else 0) for name in mixers)
+        )
         self.norm = nn.RMSNorm(width)
 
     def forward(self, tokens):
@@ -151,7 +155,9 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for weight in self.param_groups[0]["params"]:
-            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+            momentum = (
+                self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+            )
             rows, columns = weight.shape
             x = weight.grad.lerp(momentum, 0.95).to(self.dtype)
             x = (x.T if rows > columns else x) / (x.norm() + 1e-7)

@@ -1,0 +1,50 @@
+"""Train, compare and run small language models on the machine you have.
+
+Each command is a function here. They are imported on first use, so that generating never loads PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import DivergedError, PocketError
+
+if TYPE_CHECKING:
+    from .commands.demo import demo as demo
+    from .commands.doctor import doctor as doctor
+    from .commands.export import export as export
+    from .commands.inference import eval as eval
+    from .commands.inference import generate as generate
+    from .commands.inspect import inspect as inspect
+    from .commands.train import train as train
+    from .config.mixers import MixerSettings as MixerSettings
+    from .config.mixers import load_plugin as load_plugin
+    from .config.mixers import register_mixer as register_mixer
+    from .model import Model as Model
+    from .model import load as load
+
+_HOMES = {
+    "Model": "model",
+    "MixerSettings": "config.mixers",
+    "demo": "commands.demo",
+    "doctor": "commands.doctor",
+    "eval": "commands.inference",
+    "export": "commands.export",
+    "generate": "commands.inference",
+    "inspect": "commands.inspect",
+    "load": "model",
+    "load_plugin": "config.mixers",
+    "register_mixer": "config.mixers",
+    "train": "commands.train",
+}
+__all__ = ["DivergedError", "PocketError"]
+__all__ += [name for name in _HOMES if name != "eval"]  # a star import must not hide the built-in
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pocketlm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

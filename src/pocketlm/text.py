@@ -20,7 +20,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             raw = b"" if path.stat().st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES + 1)
         if max(len(raw), path.stat().st_size) > MAX_TEXT_BYTES:
-            raise PocketError(f"{path} holds more than {MAX_TEXT_BYTES >> 20} MiB, the limit: use a part of it")
+            raise PocketError(
+                f"{path} holds more than {MAX_TEXT_BYTES >> 20} MiB, the limit: use a part of it"
+            )
         text = raw.decode(encoding or json.detect_encoding(raw))  # tells UTF-8, -16 and -32 apart
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise PocketError(f"{path} is not a whole gzip file: download or compress it again") from None

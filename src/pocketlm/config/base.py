@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from ..errors import PocketError
 
@@ -13,6 +13,13 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError("it is not a switch")
+        return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -25,4 +32,6 @@ class Settings(BaseModel):
                 raise PocketError(f"setting {key} is missing") from None
             if not key:
                 raise PocketError(reason) from None
-            raise PocketError(f"setting {key} = {fault['input']!r}: {reason[0].lower()}{reason[1:]}") from None
+            raise PocketError(
+                f"setting {key} = {fault['input']!r}: {reason[0].lower()}{reason[1:]}"
+            ) from None

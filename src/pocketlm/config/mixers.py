@@ -36,11 +36,15 @@ class AttentionSettings(MixerSettings):
     def resolved(self, width: int) -> Self:
         inner, shared = self.mixer_dim or width, self.kv_heads or 1
         target = 32 if inner <= 256 else 64
-        fitting = [count for count in range(shared, inner + 1, shared) if inner % (2 * count) == 0] or [shared]
+        fitting = [count for count in range(shared, inner + 1, shared) if inner % (2 * count) == 0] or [
+            shared
+        ]
         heads = self.heads or min(fitting, key=lambda count: abs(inner // count - target))
         kv_heads = self.kv_heads or heads
         if inner % (2 * heads):
-            raise PocketError(f"attention needs an even head size: make {inner} a multiple of 2 * heads ({heads})")
+            raise PocketError(
+                f"attention needs an even head size: make {inner} a multiple of 2 * heads ({heads})"
+            )
         if heads % kv_heads:
             raise PocketError(f"heads ({heads}) must be a multiple of kv_heads ({kv_heads})")
         return self.model_copy(update={"mixer_dim": inner, "heads": heads, "kv_heads": kv_heads})

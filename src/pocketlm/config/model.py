@@ -51,6 +51,17 @@ class ModelConfig(Settings):
         return self.feed_forward_width or self.width * (2 if self.feed_forward == "swiglu" else 4)
 
     @property
+    def up_parts(self) -> tuple[int, ...]:
+        """Rows of the matrices that feed the activation."""
+        return (self.hidden_width,) * (2 if self.feed_forward == "swiglu" else 1)
+
+    @property
+    def rough_parameters(self) -> int:
+        """For planning. It takes a mixer to be four square matrices, as the built-in ones are by default."""
+        feed_forward = 0 if self.feed_forward == "none" else sum(self.up_parts) + self.hidden_width
+        return self.width * (self.vocab_size + self.layers * (4 * self.width + feed_forward))
+
+    @property
     def layer_mixers(self) -> list[str]:
         return [self.mixer[layer % len(self.mixer)] for layer in range(self.layers)]
 

@@ -35,7 +35,11 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for key, value in values.items():
-        flat.update({f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value})
+        flat.update(
+            {f"{key}.{inner}": item for inner, item in value.items()}
+            if isinstance(value, dict)
+            else {key: value}
+        )
     return flat
 
 
@@ -76,7 +80,9 @@ def _mixer_keys(values: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _known_keys(values: Mapping[str, Any]) -> list[str]:
-    of_mixers = [form for name, keys in _mixer_keys(values).items() for key in keys for form in (key, f"{name}.{key}")]
+    of_mixers = [
+        form for name, keys in _mixer_keys(values).items() for key in keys for form in (key, f"{name}.{key}")
+    ]
     return [*MODEL_KEYS, *TrainingConfig.model_fields, *of_mixers]
 
 
@@ -93,8 +99,12 @@ def build_run(values: Mapping[str, Any]) -> RunConfig:
         name: {key: values[form] for key in keys for form in (key, f"{name}.{key}") if form in values}
         for name, keys in mixer_keys.items()
     }
-    model = ModelConfig.parse({key: values[key] for key in MODEL_KEYS if key in values} | {"mixer_settings": mixers})
-    training = TrainingConfig.parse({key: values[key] for key in TrainingConfig.model_fields if key in values})
+    model = ModelConfig.parse(
+        {key: values[key] for key in MODEL_KEYS if key in values} | {"mixer_settings": mixers}
+    )
+    training = TrainingConfig.parse(
+        {key: values[key] for key in TrainingConfig.model_fields if key in values}
+    )
     return RunConfig(model=model.resolved(), training=training)
 
 

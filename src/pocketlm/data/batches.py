@@ -8,7 +8,9 @@ from .tokenizer import Tokenizer
 def token_stream(documents: list[str], tokenizer: Tokenizer) -> np.ndarray:
     """The documents in order, each preceded by the end-of-text token, and one more at the end."""
     separator = np.array([tokenizer.end_of_text], np.int32)
-    return np.concatenate([separator, *(part for ids in tokenizer.encode_all(documents) for part in (ids, separator))])
+    return np.concatenate(
+        [separator, *(part for ids in tokenizer.encode_all(documents) for part in (ids, separator))]
+    )
 
 
 class Windows:

@@ -27,7 +27,9 @@ def read_documents(paths: Paths, text_field: str = "text", encoding: str | None 
         for document in _read_source(source, text_field, encoding):
             size += len(document)
             if size > MAX_TEXT_BYTES:
-                raise PocketError(f"the text passes {MAX_TEXT_BYTES >> 20} Mi characters at {source}: use less")
+                raise PocketError(
+                    f"the text passes {MAX_TEXT_BYTES >> 20} Mi characters at {source}: use less"
+                )
             if document.strip():
                 documents.append(document)
         if len(documents) == before:
@@ -42,7 +44,9 @@ def _read_source(source: Path, text_field: str, encoding: str | None) -> Iterato
     for folder, subfolders, names in os.walk(source):
         # Models kept beside the text are not part of it.
         subfolders[:] = sorted(
-            name for name in subfolders if name[0] != "." and not Path(folder, name, "model.safetensors").exists()
+            name
+            for name in subfolders
+            if name[0] != "." and not Path(folder, name, "model.safetensors").exists()
         )
         for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
             try:

@@ -33,7 +33,9 @@ def hold_out(documents: list[str], fraction: float | None = None) -> tuple[list[
             return nearest
         offset = cut - starts[index]
         found = (documents[index].rfind(mark, max(0, offset - reach), offset) for mark in ("\n\n", "\n", " "))
-        return next((starts[index] + at + size for at, size in zip(found, (2, 1, 0), strict=True) if at > 0), cut)
+        return next(
+            (starts[index] + at + size for at, size in zip(found, (2, 1, 0), strict=True) if at > 0), cut
+        )
 
     ends = [total * (place + 1) // places for place in range(places)]
     spans = [(snapped(end - length), snapped(end)) for end in ends]

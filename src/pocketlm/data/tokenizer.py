@@ -82,7 +82,9 @@ class Tokenizer(ABC):
         boundary = _BOUNDARY.search(text, middle, middle + len(text) // 4)
         cut = boundary.start() if boundary else middle
         halves = [text[:cut], text[cut:]]
-        return [token for pair in zip(halves, self._propose(halves), strict=True) for token in self._mended(*pair)]
+        return [
+            token for pair in zip(halves, self._propose(halves), strict=True) for token in self._mended(*pair)
+        ]
 
     def spell(self, ids: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in ids])

@@ -17,21 +17,23 @@ SMALLEST_VOCABULARY = 257
 _SAMPLE_CHARACTERS = 3_000_000  # more text barely changes a small vocabulary, and costs seconds
 _SINGLE_BYTES = [bytes([byte]) for byte in range(256)]
 # The split that llama.cpp calls `qwen2`.
-SPLIT_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+SPLIT_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def sample(documents: list[str], characters: int = _SAMPLE_CHARACTERS) -> list[str]:
     """Chunks from all over the corpus, about `characters` in all."""
     pieces = [chunk for document in documents for chunk in chunks(document)]
     stride = max(1.0, sum(map(len, documents)) / characters)
-    return [without_surrogates(pieces[int(index * stride)]) for index in range(max(1, int(len(pieces) / stride)))]
+    return [
+        without_surrogates(pieces[int(index * stride)]) for index in range(max(1, int(len(pieces) / stride)))
+    ]
 
 
 def _space_marked(piece: str) -> bytes:
     """The bytes of a piece in SentencePiece's notation."""
-    return bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else utf8(piece.replace("▁", " "))
+    return (
+        bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else utf8(piece.replace("▁", " "))
+    )
 
 
 class ByteTokenizer(Tokenizer):
@@ -71,7 +73,9 @@ class CharTokenizer(Tokenizer):
 
     def _propose(self, texts: list[str]) -> list[list[int]]:
         return [
-            list(text.encode()) if text.isascii() else [token for c in text for token in self._ids.get(c) or utf8(c)]
+            list(text.encode())
+            if text.isascii()
+            else [token for c in text for token in self._ids.get(c) or utf8(c)]
             for text in texts
         ]
 
@@ -90,7 +94,9 @@ class BpeTokenizer(Tokenizer):
     def __init__(self, content: bytes) -> None:
         spec = json.loads(content, object_hook=self._without_added_space)
         byte_level = "ByteLevel" in json.dumps([spec["pre_tokenizer"], spec["decoder"]])
-        if not byte_level and "▁" not in json.dumps([spec["pre_tokenizer"], spec["normalizer"]], ensure_ascii=False):
+        if not byte_level and "▁" not in json.dumps(
+            [spec["pre_tokenizer"], spec["normalizer"]], ensure_ascii=False
+        ):
             raise ValueError("it drops whitespace, so text cannot be restored from its tokens")
         self._content = content
         self._inner = tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
@@ -102,7 +108,9 @@ class BpeTokenizer(Tokenizer):
             if index in added:
                 pieces[index] = b"" if added[index].special else utf8(name)
             else:
-                pieces[index] = name.translate(alphabet).encode("latin-1") if byte_level else _space_marked(name)
+                pieces[index] = (
+                    name.translate(alphabet).encode("latin-1") if byte_level else _space_marked(name)
+                )
         special = {token.content: index for index, token in added.items() if token.special}
         super().__init__(pieces, special.get(END_OF_TEXT, special.get("</s>")))
 
@@ -140,7 +148,9 @@ class BpeTokenizer(Tokenizer):
         return self._content
 
     def _propose(self, texts: list[str]) -> list[list[int]]:
-        encodings = self._inner.encode_batch_fast(list(map(without_surrogates, texts)), add_special_tokens=False)
+        encodings = self._inner.encode_batch_fast(
+            list(map(without_surrogates, texts)), add_special_tokens=False
+        )
         return [encoding.ids for encoding in encodings]
 
 
@@ -164,7 +174,10 @@ class SentencePieceTokenizer(Tokenizer):
         model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
         self._content = content
         self._inner = library.SentencePieceProcessor(model_proto=model.SerializeToString())
-        pieces = [b"" if item.type in (item.CONTROL, item.UNKNOWN) else _space_marked(item.piece) for item in model.pieces]
+        pieces = [
+            b"" if item.type in (item.CONTROL, item.UNKNOWN) else _space_marked(item.piece)
+            for item in model.pieces
+        ]
         super().__init__(pieces, self._inner.eos_id() if self._inner.eos_id() >= 0 else None)
 
     @classmethod
@@ -177,7 +190,9 @@ class SentencePieceTokenizer(Tokenizer):
             raise PocketError(f"vocab_size {vocab_size} is too small for SentencePiece: give 300 or more")
         rare = {ord(character): " " for character, _ in counts.most_common()[room - 1 :]}
         _sentencepiece().SentencePieceTrainer.train(
-            sentence_iterator=(text[at : at + 4096].translate(rare) for text in texts for at in range(0, len(text), 4096)),
+            sentence_iterator=(
+                text[at : at + 4096].translate(rare) for text in texts for at in range(0, len(text), 4096)
+            ),
             model_writer=model,
             model_type="bpe",
             vocab_size=vocab_size,
@@ -221,10 +236,14 @@ def make_tokenizer(name: str, documents: list[str], vocab_size: int) -> Tokenize
     """Train the named kind with at most `vocab_size` tokens, or load the named file."""
     if name in KINDS:
         if vocab_size < SMALLEST_VOCABULARY:
-            raise PocketError(f"vocab_size is {vocab_size}: give at least {SMALLEST_VOCABULARY}, a token for each byte")
+            raise PocketError(
+                f"vocab_size is {vocab_size}: give at least {SMALLEST_VOCABULARY}, a token for each byte"
+            )
         return KINDS[name].train(documents, vocab_size)
     path = Path(name)
     if not path.is_file():
         raise PocketError(f"tokenizer {name!r} is neither a file nor one of {', '.join(KINDS)}")
     content = path.read_bytes()
-    return parse_tokenizer({b"{": "bpe", b"[": "char"}.get(content.lstrip()[:1], "sentencepiece"), content, path)
+    return parse_tokenizer(
+        {b"{": "bpe", b"[": "char"}.get(content.lstrip()[:1], "sentencepiece"), content, path
+    )

@@ -63,15 +63,20 @@ class RollingText:
         self._bytes = sum(len(utf8(document)) for document in documents)
         encoded = tokenizer.encode_all(documents)
         self.tokens = sum(map(len, encoded))
-        windows = [window for ids in encoded for window in rolling_windows(ids, tokenizer.end_of_text, context)]
+        windows = [
+            window for ids in encoded for window in rolling_windows(ids, tokenizer.end_of_text, context)
+        ]
         self._windows = sorted(windows, key=lambda window: len(window[0]))  # like lengths pad least
 
-    def likelihood(self, scorer: Scorer, advance: Callable[[int], None] = lambda _tokens: None) -> Likelihood:
-        nats, hits = 0.0, 0
+    def likelihood(self, scorer: Scorer, advance: Callable[[float], None] | None = None) -> Likelihood:
+        """`advance` hears the share done so far."""
+        nats, hits, done = 0.0, 0, 0
         for start in range(0, len(self._windows), _WINDOWS_AT_ONCE):
             windows, counts = zip(*self._windows[start : start + _WINDOWS_AT_ONCE], strict=True)
             for (losses, correct), count in zip(scorer.score(list(windows)), counts, strict=True):
                 nats += float(losses[-count:].sum(dtype=np.float64))
                 hits += int(correct[-count:].sum())
-            advance(sum(counts))
+            done += sum(counts)
+            if advance:
+                advance(done / self.tokens)
         return Likelihood(nats, hits, self.tokens, self._bytes)

@@ -44,10 +44,15 @@ class AddRMSNorm(Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         summed = torch.empty_like(update, dtype=torch.float32)
-        out, scales = torch.empty_like(update, dtype=_product_dtype(summed)), summed.new_empty(update.shape[:-1])
+        out, scales = (
+            torch.empty_like(update, dtype=_product_dtype(summed)),
+            summed.new_empty(update.shape[:-1]),
+        )
         ctx.drop = (dropout, int(torch.randint(2**31, ())) if dropout else 0)
         ctx.update_dtype, ctx.out_dtype, ctx.has_stream = update.dtype, out.dtype, stream is not None
-        launch(norm.add_norm, stream, update, weight, summed, out, scales, *_rows(update), eps, False, *ctx.drop)
+        launch(
+            norm.add_norm, stream, update, weight, summed, out, scales, *_rows(update), eps, False, *ctx.drop
+        )
         ctx.save_for_backward(summed, weight, scales)
         return summed, out
 
@@ -92,14 +97,30 @@ class GatedConv(Function):
         bcx, weight, parent = ctx.saved_tensors
         taps, (_, time, width) = len(weight), d_out.shape
         d_bcx, scratch = torch.empty_like(bcx), _sums_per_thread(taps + time, width)
-        launch(conv.gated_conv_backward, bcx, weight, parent, d_out.contiguous(), d_bcx, scratch, *d_out.shape, taps)
+        launch(
+            conv.gated_conv_backward,
+            bcx,
+            weight,
+            parent,
+            d_out.contiguous(),
+            d_bcx,
+            scratch,
+            *d_out.shape,
+            taps,
+        )
         return d_bcx, scratch[:, :taps].sum(0), None
 
 
 class Rotate(Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, gains: Tensor | None, heads: Heads, positions: Tensor, base: float | None, eps: float
+        ctx: Any,
+        qkv: Tensor,
+        gains: Tensor | None,
+        heads: Heads,
+        positions: Tensor,
+        base: float | None,
+        eps: float,
     ) -> Tensor:
         ctx.table = None if base is None else rotary.rotation_table(qkv.shape[1], heads.size, base)
         ctx.sizes, ctx.size = (positions.numel(), *heads, eps), heads.size
@@ -132,7 +153,14 @@ class Attend(Function):
     def backward(ctx: Any, d_out: Tensor) -> Any:
         saved = ctx.saved_tensors
         d_qkv = torch.empty_like(saved[0])
-        launch(attention.attend_backward, *saved, d_out.contiguous(), d_qkv, _per_thread(ctx.sizes[0]), *ctx.sizes)
+        launch(
+            attention.attend_backward,
+            *saved,
+            d_out.contiguous(),
+            d_qkv,
+            _per_thread(ctx.sizes[0]),
+            *ctx.sizes,
+        )
         return d_qkv, None, None
 
 

@@ -26,7 +26,14 @@ class Layout:
     def plain(cls, batch: int, time: int, device: torch.device) -> Self:
         """Each row is one sequence that continues the incoming state."""
         index = torch.arange(time, device=device).repeat(batch, 1)
-        return cls(index - 1, index, torch.full_like(index, time), index >= 0, index.new_full([batch], time - 1), True)
+        return cls(
+            index - 1,
+            index,
+            torch.full_like(index, time),
+            index >= 0,
+            index.new_full([batch], time - 1),
+            True,
+        )
 
     @classmethod
     def packed(cls, starts: Tensor, lengths: Tensor | None = None) -> Self:

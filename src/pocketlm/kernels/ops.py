@@ -92,7 +92,9 @@ def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) ->
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The loss of each target in nats; zero where the target is negative."""
     if _fuses(logits):
-        _require(targets.shape == logits.shape[:-1] and int(targets.max()) < logits.shape[-1], "logits and targets")
+        _require(
+            targets.shape == logits.shape[:-1] and int(targets.max()) < logits.shape[-1], "logits and targets"
+        )
         return fused.CrossEntropy.apply(logits.contiguous(), targets.long().contiguous())
     return portable.cross_entropy(logits, targets)
 

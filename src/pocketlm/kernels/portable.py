@@ -19,7 +19,9 @@ class Heads(NamedTuple):
 
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [batch, heads, time, size]."""
-        return qkv.unflatten(-1, (-1, self.size)).transpose(1, 2).split([self.queries, self.keys, self.keys], 1)
+        return (
+            qkv.unflatten(-1, (-1, self.size)).transpose(1, 2).split([self.queries, self.keys, self.keys], 1)
+        )
 
 
 class KeyValues(NamedTuple):

@@ -56,12 +56,16 @@ class Backbone(nn.Module):
         hidden, state = self.hidden(inputs, state, layout)
         return self.project(self._pooled(hidden, layout)), state
 
-    def hidden(self, inputs: Tensor, state: BackboneState | None, layout: Layout) -> tuple[Tensor, BackboneState]:
+    def hidden(
+        self, inputs: Tensor, state: BackboneState | None, layout: Layout
+    ) -> tuple[Tensor, BackboneState]:
         """The normalised stream that the head reads."""
         update, seen = self._embedded(inputs, None if state is None else state.seen, layout)
         stream, states = None, []
         for index, block in enumerate(self.blocks):
-            stream, update, after = block(stream, update, None if state is None else state.mixers[index], layout)
+            stream, update, after = block(
+                stream, update, None if state is None else state.mixers[index], layout
+            )
             states.append(after)
         return self.norm(stream, update)[1], BackboneState(states, seen)
 
@@ -76,8 +80,12 @@ class Backbone(nn.Module):
         if self.positions is None:
             return embedded, None
         places = layout.positions(seen)
-        counts = torch.cat([(torch.zeros_like(layout.last) if seen is None else seen)[:, None], places + 1], 1)
-        return embedded + functional.embedding(places, self.positions), counts.gather(1, layout.last[:, None] + 1)[:, 0]
+        counts = torch.cat(
+            [(torch.zeros_like(layout.last) if seen is None else seen)[:, None], places + 1], 1
+        )
+        return embedded + functional.embedding(places, self.positions), counts.gather(
+            1, layout.last[:, None] + 1
+        )[:, 0]
 
     def _pooled(self, hidden: Tensor, layout: Layout) -> Tensor:
         if self.config.pooling == "last":

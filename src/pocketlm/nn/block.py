@@ -33,9 +33,10 @@ class AddNorm(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.activation = {"swiglu": ops.swiglu, "gelu": functional.gelu, "relu": functional.relu}[config.feed_forward]
-        copies = 2 if config.feed_forward == "swiglu" else 1
-        self.up = StackedLinear(config.width, (config.hidden_width,) * copies, config.bias)
+        self.activation = {"swiglu": ops.swiglu, "gelu": functional.gelu, "relu": functional.relu}[
+            config.feed_forward
+        ]
+        self.up = StackedLinear(config.width, config.up_parts, config.bias)
         self.down = StackedLinear(config.hidden_width, config.width, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,10 +54,16 @@ class Block(nn.Module):
         if config.feed_forward != "none":
             self.feed_forward_norm = AddNorm(config)
             self.feed_forward = FeedForward(config)
+        # A branch that starts at zero learns faster, most of all in a ternary model.
+        for last in (getattr(self.mixer, "out", None), getattr(self.feed_forward, "down", None)):
+            if isinstance(last, nn.Linear):
+                nn.init.zeros_(last.weight)
         if config.ternary:
             make_ternary(self)
 
-    def forward(self, stream: Tensor | None, update: Tensor, state: Any, layout: Layout) -> tuple[Tensor, Tensor, Any]:
+    def forward(
+        self, stream: Tensor | None, update: Tensor, state: Any, layout: Layout
+    ) -> tuple[Tensor, Tensor, Any]:
         summed, normed = self.mixer_norm(stream, update)
         update, state = self.mixer(normed, state, layout)
         if self.feed_forward is not None:

@@ -1,4 +1,7 @@
-"""Choose a PyTorch device."""
+"""Choose where PyTorch runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -7,7 +10,11 @@ from ..errors import PocketError
 
 def why_unavailable(kind: str) -> str | None:
     if kind == "cuda" and not torch.cuda.is_available():
-        return "no NVIDIA GPU or driver was found" if torch.backends.cuda.is_built() else "this PyTorch is built without CUDA"
+        return (
+            "no NVIDIA GPU or driver was found"
+            if torch.backends.cuda.is_built()
+            else "this PyTorch is built without CUDA"
+        )
     if kind == "mps" and not torch.backends.mps.is_available():
         return "it needs a Mac with Apple silicon"
     return None
@@ -25,3 +32,13 @@ def choose_device(name: str = "auto") -> torch.device:
     if reason:
         raise PocketError(f"device {name} is not available ({reason}): use --device cpu")
     return torch.device(name)
+
+
+@contextmanager
+def thread_count(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -11,7 +11,9 @@ from ..kernels import ops
 class StackedLinear(nn.Linear):
     """Several matrices with one input, applied in one product. `parts` gives each one's rows."""
 
-    def __init__(self, in_features: int, parts: int | tuple[int, ...], bias: bool = False, **placement: Any) -> None:
+    def __init__(
+        self, in_features: int, parts: int | tuple[int, ...], bias: bool = False, **placement: Any
+    ) -> None:
         self.parts = (parts,) if isinstance(parts, int) else parts
         super().__init__(in_features, sum(self.parts), bias, **placement)
 
@@ -20,7 +22,9 @@ class BitLinear(StackedLinear):
     """Ternary weights with a scale for each matrix, and int8 activations with a scale for each token."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(ops.round_activations(x), ops.round_weights(self.weight, self.parts), self.bias)
+        return functional.linear(
+            ops.round_activations(x), ops.round_weights(self.weight, self.parts), self.bias
+        )
 
 
 def make_ternary(module: nn.Module) -> None:

@@ -1,1 +1,1 @@
-"""One training loop, its optimiser and budgets, and the `train` command around them."""
+"""One training loop, with its optimiser, budgets, automatic settings and checkpoints."""

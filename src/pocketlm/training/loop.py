@@ -23,7 +23,7 @@ class Position:
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
-    loss: float | None = None
+    loss: float = 0.0  # of the latest step
 
 
 class Objective(Protocol):
@@ -36,8 +36,15 @@ class Objective(Protocol):
 
 
 class Trainer:
-    def __init__(self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine) -> None:
-        self.model, self.objective, self.config, self.machine = model.to(machine.device), objective, config, machine
+    def __init__(
+        self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine
+    ) -> None:
+        self.model, self.objective, self.config, self.machine = (
+            model.to(machine.device),
+            objective,
+            config,
+            machine,
+        )
         self.optimizer = Optimizer(model, config, machine.dtype)
         self.position = Position()
         self._forward: nn.Module = torch.compile(model) if machine.compiled else model  # type: ignore[assignment]
@@ -51,7 +58,9 @@ class Trainer:
     def progress(self) -> float:
         """The share spent of whichever limit is nearest."""
         config, position = self.config, self.position
-        spent = position.steps / config.steps if config.steps else position.seconds / (config.time or math.inf)
+        spent = (
+            position.steps / config.steps if config.steps else position.seconds / (config.time or math.inf)
+        )
         return max(spent, position.tokens / self.objective.epoch_tokens / (config.max_epochs or math.inf))
 
     def learning_rate(self) -> float:

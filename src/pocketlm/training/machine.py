@@ -1,6 +1,7 @@
 """Where and how the arithmetic of a run happens."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..config.training import TrainingConfig
+from ..config.training import RunConfig, TrainingConfig
+from ..errors import PocketError
 from ..kernels import ops
 from ..kernels.cpu.target import NATIVE_BFLOAT16
 
@@ -52,11 +54,22 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-@contextmanager
-def thread_count(threads: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def check_memory(run: RunConfig, machine: Machine) -> None:
+    """Refuse at once a run that cannot fit, going by a lower bound on its needs."""
+    if machine.device.type == "cuda":
+        available = torch.cuda.get_device_properties(machine.device).total_memory
+    elif hasattr(os, "sysconf"):
+        available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    model = run.model
+    per_token = model.layers * (8 * model.width + 2 * model.hidden_width) + 2 * model.vocab_size
+    needed = (
+        16 * model.rough_parameters
+        + machine.dtype.itemsize * per_token * run.training.batch_size * model.context
+    )
+    if needed > available:
+        raise PocketError(
+            f"this run needs over {needed / 2**30:,.0f} GiB of memory, and there are {available / 2**30:,.0f}: "
+            "lower width, layers, context or batch_size"
+        )

@@ -10,17 +10,22 @@ from ..kernels import ops
 from ..kernels.layout import Layout
 from .loop import Position
 
-import os
-_SHORT_ROW = int(os.environ.get("SHORT", 128))
+_SHORT_ROW = 128
 
 
 class NextToken:
     def __init__(self, stream: np.ndarray, end_of_text: int, run: RunConfig, device: torch.device) -> None:
-        self._windows, self._end_of_text, self._device = Windows(stream, run.training.seed), end_of_text, device
+        self._windows, self._end_of_text, self._device = (
+            Windows(stream, run.training.seed),
+            end_of_text,
+            device,
+        )
         self._config, self._context = run.training, run.model.context
         self.step_tokens = run.training.batch_size * self._context
         self.epoch_tokens: float = len(self._windows)
-        self.rehearsal_points: tuple[float, ...] = (1.0, 0.0) if self._row_length(0.0) < self._context else (1.0,)
+        self.rehearsal_points: tuple[float, ...] = (
+            (1.0, 0.0) if self._row_length(0.0) < self._context else (1.0,)
+        )
         self._plain: dict[int, Layout] = {}
 
     def _row_length(self, progress: float) -> int:

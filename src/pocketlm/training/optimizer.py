@@ -9,7 +9,9 @@ from torch.optim.adamw import adamw
 from ..config.training import TrainingConfig
 from ..nn import Backbone
 
-_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# Odd quintics, each the closest to 1 on what the last one left of [0.02, 1], with 2% to spare for rounding.
+# Three such steps train as well as the usual five with fixed coefficients.
+_NEWTON_SCHULZ = [(7.5738, -20.8914, 14.7576), (3.1843, -2.3021, 0.4596), (2.2175, -1.5522, 0.3838)]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -27,7 +27,9 @@ def _gather(source: Pointer, stride: int, target: Pointer, time: int, size: int,
     wide = round_up(size, PANEL)
     for token in range(time):
         for at in range(0, wide, LANES):
-            store(target + (token * wide + at), load(source + (token * stride + at), size - at) * scale, LANES)
+            store(
+                target + (token * wide + at), load(source + (token * stride + at), size - at) * scale, LANES
+            )
 
 
 @helper
@@ -72,7 +74,11 @@ def attend(
     """`softmax_terms` is [batch, heads, time, 2]: each query's top score and one over its total weight."""
     stride, wide, length = (heads + 2 * kv_heads) * size, round_up(size, PANEL), round_up(time, BLOCK)
     queries = scratch + team[0] * scratch_stride
-    key_panels, values, mixed = queries + length * wide, queries + 2 * length * wide, queries + 3 * length * wide
+    key_panels, values, mixed = (
+        queries + length * wide,
+        queries + 2 * length * wide,
+        queries + 3 * length * wide,
+    )
     scores, pitch = queries + _TABLES * length * wide, length + LANES
     for task in share(team, batch * heads):
         index, head = task // heads, task % heads
@@ -87,7 +93,9 @@ def attend(
             rows, low = min(BLOCK, time - first), _first_visible(ends, low, first)
             span = first + rows - low
             block, panels = queries + first * wide, key_panels + low * size
-            multiply(block, (wide, 1), panels, (size * PANEL, PANEL), scores, pitch, (rows, span, size), False)
+            multiply(
+                block, (wide, 1), panels, (size * PANEL, PANEL), scores, pitch, (rows, span, size), False
+            )
             for row in range(rows):
                 line, peaks, masses = scores + row * pitch, splat(MASKED), splat(0)
                 for at in range(0, span, LANES):
@@ -101,10 +109,14 @@ def attend(
                     masses += weight
                 softmax_terms[2 * (task * time + first + row)] = peak
                 softmax_terms[2 * (task * time + first + row) + 1] = 1 / total(masses)
-            multiply(scores, (pitch, 1), values + low * wide, (PANEL, wide), mixed, wide, (rows, size, span), False)
+            multiply(
+                scores, (pitch, 1), values + low * wide, (PANEL, wide), mixed, wide, (rows, size, span), False
+            )
             for row in range(rows):
                 target = out + ((index * time + first + row) * heads + head) * size
-                copy_scaled(mixed + row * wide, target, size, softmax_terms[2 * (task * time + first + row) + 1])
+                copy_scaled(
+                    mixed + row * wide, target, size, softmax_terms[2 * (task * time + first + row) + 1]
+                )
 
 
 @Kernel
@@ -141,7 +153,10 @@ def attend_backward(
         _transpose(keys, key_panels, time, size)
         clear(d_keys, 2 * table)
         for head in range(kv_head * group, (kv_head + 1) * group):
-            out_start, stats = (index * time * heads + head) * size, softmax_terms + 2 * (index * heads + head) * time
+            out_start, stats = (
+                (index * time * heads + head) * size,
+                softmax_terms + 2 * (index * heads + head) * time,
+            )
             _gather(qkv + (start + head * size), stride, queries, time, size, scale)
             _gather(d_out + out_start, heads * size, d_mixed, time, size, 1.0)
             low = 0
@@ -150,7 +165,9 @@ def attend_backward(
                 span = first + rows - low
                 block, d_block, shape = queries + first * wide, d_mixed + first * wide, (rows, span, size)
                 multiply(block, (wide, 1), key_panels + low * size, by_panel, weights, pitch, shape, False)
-                multiply(d_block, (wide, 1), value_panels + low * size, by_panel, d_scores, pitch, shape, False)
+                multiply(
+                    d_block, (wide, 1), value_panels + low * size, by_panel, d_scores, pitch, shape, False
+                )
                 for row in range(rows):
                     query, line, d_line = first + row, weights + row * pitch, d_scores + row * pitch
                     peak, inverse_mass = stats[2 * query], stats[2 * query + 1]
@@ -159,14 +176,20 @@ def attend_backward(
                         store(line + at, exp(score - peak) * inverse_mass, LANES)
                     mean = dot(line, d_line, span)
                     for at in range(0, span, LANES):
-                        store(d_line + at, load(line + at, LANES) * (load(d_line + at, span - at) - mean), LANES)
+                        store(
+                            d_line + at, load(line + at, LANES) * (load(d_line + at, span - at) - mean), LANES
+                        )
                 shape = (span, size, rows)
                 multiply(weights, (1, pitch), d_block, by_row, d_values + low * wide, wide, shape, True)
                 multiply(d_scores, (1, pitch), block, by_row, d_keys + low * wide, wide, shape, True)
                 # This block's queries are spent, so their gradient takes their place.
-                multiply(d_scores, (pitch, 1), keys + low * wide, by_row, block, wide, (rows, size, span), False)
+                multiply(
+                    d_scores, (pitch, 1), keys + low * wide, by_row, block, wide, (rows, size, span), False
+                )
             for token in range(time):
-                copy_scaled(queries + token * wide, d_qkv + (start + token * stride + head * size), size, scale)
+                copy_scaled(
+                    queries + token * wide, d_qkv + (start + token * stride + head * size), size, scale
+                )
         for token in range(time):
             target = d_qkv + (key_start + token * stride)
             copy_scaled(d_keys + token * wide, target, size, 1.0)

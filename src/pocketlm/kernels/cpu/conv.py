@@ -35,9 +35,13 @@ def gated_conv(
         for at in range(0, width, LANES):
             left, mixed, source, tap = width - at, splat(0), token, taps - 1
             while tap >= 0 and source >= 0:
-                mixed += load(weight + (tap * width + at), left) * _gated_input(sequence + at, source, width, left)
+                mixed += load(weight + (tap * width + at), left) * _gated_input(
+                    sequence + at, source, width, left
+                )
                 source, tap = parents[source], tap - 1
-            store(out + (row * width + at), mixed * load(sequence + ((token * 3 + 1) * width + at), left), left)
+            store(
+                out + (row * width + at), mixed * load(sequence + ((token * 3 + 1) * width + at), left), left
+            )
 
 
 @Kernel

@@ -7,6 +7,7 @@ All kernels are entered as `entry(words, thread, threads)`, so one launcher can 
 
 import functools
 import hashlib
+import logging
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -41,14 +42,22 @@ def cache_folder() -> Path:
     return root / f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
 
 
+@functools.cache
+def _announce_compiling() -> None:
+    logging.getLogger(__name__).info("Compiling kernels for this CPU; later runs reuse them.")
+
+
 def compile_callback(function: Callable[..., Any], signature: Any) -> Any:
     """A C callback, loaded from the disk cache or compiled into it."""
     folder, configured = cache_folder(), config.CACHE_DIR
     config.CACHE_DIR = str(folder)
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        callback = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     finally:
         config.CACHE_DIR = configured
+    if not callback.cache_hits:
+        _announce_compiling()
+    return callback
 
 
 def _numba_type(kind: Any) -> Any:

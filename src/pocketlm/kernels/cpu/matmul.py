@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,7 +18,7 @@ _TILE_ROWS = 8 if LANES == 16 else 4  # as many as leave the sums in registers
 _ROW_BLOCK = 64  # rows that stay in cache while the panels stream past
 
 
-def unrolled_loop(builder: ir.IRBuilder, count: ir.Value, ways: int, body: Callable[..., None]) -> None:
+def _unrolled_loop(builder: ir.IRBuilder, count: ir.Value, ways: int, body: Callable[..., None]) -> None:
     """Emit `body(index, way)` for each index. Separate sums for each way hide an addition's latency."""
     rounds = builder.udiv(count, I64(ways))
     with cgutils.for_range(builder, rounds) as loop:
@@ -33,7 +34,8 @@ def _tile(rows: int, ways: int) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         a, (a_row, a_step), b, b_step, c, c_row, columns, depth, accumulate = (
-            cgutils.unpack_tuple(builder, value) if index == 1 else value for index, value in enumerate(values)
+            cgutils.unpack_tuple(builder, value) if index == 1 else value
+            for index, value in enumerate(values)
         )
         b_type, c_type = signature.args[2].dtype, signature.args[4].dtype
         cells = [(row, half) for row in range(rows) for half in (0, LANES)]
@@ -41,7 +43,10 @@ def _tile(rows: int, ways: int) -> Any:
         sums = [{cell: cgutils.alloca_once_value(builder, zero) for cell in cells} for _ in range(ways)]
 
         def add_step(step: ir.Value, way: int) -> None:
-            a_at, b_at = builder.gep(a, [builder.mul(step, a_step)]), builder.gep(b, [builder.mul(step, b_step)])
+            a_at, b_at = (
+                builder.gep(a, [builder.mul(step, a_step)]),
+                builder.gep(b, [builder.mul(step, b_step)]),
+            )
             right = {
                 half: emit_load(context, builder, builder.gep(b_at, [I64(half)]), b_type, I64(LANES))
                 for half in (0, LANES)
@@ -50,7 +55,7 @@ def _tile(rows: int, ways: int) -> Any:
                 left = broadcast(builder, builder.load(builder.gep(a_at, [builder.mul(I64(row), a_row)])))
                 builder.store(multiply_add(builder, left, right[half], builder.load(slot)), slot)
 
-        unrolled_loop(builder, depth, ways, add_step)
+        _unrolled_loop(builder, depth, ways, add_step)
         for row, half in cells:
             target = builder.gep(c, [builder.add(builder.mul(I64(row), c_row), I64(half))])
             count = builder.sub(columns, I64(half))
@@ -101,15 +106,26 @@ def multiply(
             _row_tile(source, a_strides, panel, b_strides[1], target, c_row, left, depth, accumulate)
 
 
+def pack_floats(weight: np.ndarray) -> np.ndarray:
+    """[outputs, inputs] to [outputs / PANEL, inputs, PANEL]."""
+    return (
+        np.pad(weight, [(0, -len(weight) % PANEL), (0, 0)])
+        .reshape(-1, PANEL, weight.shape[1])
+        .transpose(0, 2, 1)
+    )
+
+
 @Kernel
 def float_linear(
     team: Team, x: Pointer, panels: Pointer, out: Pointer, rows: int, inputs: int, outputs: int
 ) -> None:
-    """out = x Wᵀ, with W stored as [outputs / PANEL, inputs, PANEL]."""
+    """out = x Wᵀ, with W as `pack_floats` lays it out."""
     mine = share(team, (outputs + PANEL - 1) // PANEL)
     first = mine.start * PANEL
     columns = min(mine.stop * PANEL, outputs) - first
     for row in range(0, rows, _ROW_BLOCK):
         shape = (min(_ROW_BLOCK, rows - row), columns, inputs)
         weights, target = panels + first * inputs, out + (row * outputs + first)
-        multiply(x + row * inputs, (inputs, 1), weights, (inputs * PANEL, PANEL), target, outputs, shape, False)
+        multiply(
+            x + row * inputs, (inputs, 1), weights, (inputs * PANEL, PANEL), target, outputs, shape, False
+        )

@@ -85,7 +85,10 @@ def add_rms_norm_backward(
         shrink = total(along) * scale * scale / width
         for at in range(0, width, LANES):
             left, index = width - at, start + at
-            d_x = load(d_out + index, left) * load(weight + at, left) * scale - load(summed + index, left) * shrink
+            d_x = (
+                load(d_out + index, left) * load(weight + at, left) * scale
+                - load(summed + index, left) * shrink
+            )
             if d_summed is not None:
                 d_x += load(d_summed + index, left)
             store(d_stream + index, d_x, left)

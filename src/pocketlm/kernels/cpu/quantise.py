@@ -3,6 +3,7 @@
 import numpy as np
 
 from .kernel import Kernel, Team, inline, share
+from .launch import run_on_threads
 from .rows import peak_magnitude
 from .target import LANES
 from .vector import Pointer, load, magnitude, maximum, minimum, rint, splat, store, total
@@ -36,4 +37,16 @@ def round_weights(team: Team, weight: Pointer, out: Pointer, count: int) -> None
     scale = absolute / count + 1e-8
     for index in share(team, (count + LANES - 1) // LANES):
         at = index * LANES
-        store(out + at, minimum(maximum(rint(load(weight + at, count - at) / scale), -1), 1) * scale, count - at)
+        store(
+            out + at, minimum(maximum(rint(load(weight + at, count - at) / scale), -1), 1) * scale, count - at
+        )
+
+
+def ternarise(weight: np.ndarray, parts: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Stacked float32 matrices as trits and a scale for each row, rounded by the kernel that training uses."""
+    rounded = np.array(weight, np.float32, order="C")
+    matrices = np.split(rounded, np.cumsum(parts)[:-1])
+    for matrix in matrices:
+        run_on_threads(round_weights.bind(matrix, matrix, matrix.size), 1)
+    scales = [max(matrix.max(), -matrix.min()) for matrix in matrices]
+    return (rounded > 0).view(np.int8) - (rounded < 0).view(np.int8), np.repeat(scales, parts)

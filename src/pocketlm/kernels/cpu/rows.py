@@ -2,7 +2,20 @@
 
 from .kernel import inline
 from .target import LANES
-from .vector import Pointer, Vector, count_from, exp, largest, load, magnitude, maximum, splat, store, total, where_less
+from .vector import (
+    Pointer,
+    Vector,
+    count_from,
+    exp,
+    largest,
+    load,
+    magnitude,
+    maximum,
+    splat,
+    store,
+    total,
+    where_less,
+)
 
 MASKED = -1e30  # a score that softmax turns into zero
 

@@ -79,7 +79,9 @@ def emit_load(context: Any, builder: ir.IRBuilder, pointer: ir.Value, dtype: Any
             builder.store(builder.load(address, align=1), slot)
         with partial:
             mask, zeros = _first_lanes(builder, count), constant(kind, 0)
-            builder.store(call(builder, f"llvm.masked.load.{suffix}", kind, address, I32(1), mask, zeros), slot)
+            builder.store(
+                call(builder, f"llvm.masked.load.{suffix}", kind, address, I32(1), mask, zeros), slot
+            )
     raw = builder.load(slot)
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(raw, INTS), constant(INTS, 16)), FLOATS)

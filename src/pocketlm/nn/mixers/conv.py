@@ -26,7 +26,9 @@ class ShortConv(nn.Module):
         self.taps = nn.Parameter(torch.empty(config.taps, channels).uniform_(-1, 1) / config.taps**0.5)
         self.out = StackedLinear(channels, width, config.bias)
 
-    def forward(self, x: Tensor, state: Tensor | None = None, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, state: Tensor | None = None, layout: Layout | None = None
+    ) -> tuple[Tensor, Tensor]:
         layout = layout or Layout.plain(x.shape[0], x.shape[1], x.device)
         bcx, kept = self.bcx(x), len(self.taps) - 1
         mixed = ops.gated_conv(bcx, self.taps, layout, state)

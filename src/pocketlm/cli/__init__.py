@@ -1,0 +1,60 @@
+"""The command line. Each command parses, calls the library and prints; heavy imports wait until it runs."""
+
+import gc
+import logging
+import os
+import sys
+
+import typer
+
+from ..errors import PocketError
+from . import demo, doctor, evaluate, export, generate, inspect, train
+
+app = typer.Typer(
+    help="Train and run small language models on the machine you have.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    demo.demo,
+    train.train,
+    evaluate.eval,
+    generate.generate,
+    export.export,
+    inspect.inspect,
+    doctor.doctor,
+):
+    app.command()(command)
+
+
+def _run() -> int:
+    try:
+        return app(prog_name="pocketlm", standalone_mode=False) or 0
+    except PocketError as error:
+        message, status = str(error), 1
+    except OSError as error:
+        message, status = f"{error}; check the path and the free space", 1
+    except MemoryError:
+        message, status = "out of memory: use a smaller model or less text", 1
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer's usage errors, whose classes are private to it
+            raise
+        if len(sys.argv) == 1:
+            return 2  # the help has been shown
+        message, status = f"{error.format_message()} See --help.", 2
+    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    logger = logging.getLogger("pocketlm")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    # Start-up makes many objects and little garbage; the default threshold rescans them again and again.
+    gc.set_threshold(200_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle BLAS threads would spin on our cores
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    status = _run()
+    gc.freeze()  # spares the final collection at exit
+    sys.exit(status)

@@ -1,0 +1,20 @@
+import pocketlm
+
+from .shared import AsJson, Data, Encoding, ModelPath, Plugins, RunDevice, TextField, Threads, report
+
+
+def eval(
+    model: ModelPath,
+    data: Data,
+    threads: Threads = None,
+    device: RunDevice = "auto",
+    text_field: TextField = "text",
+    encoding: Encoding = None,
+    _plugins: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure bits per byte, loss, perplexity and accuracy on some text."""
+    result = pocketlm.eval(
+        model, data, threads=threads, device=device, text_field=text_field, encoding=encoding, progress=True
+    )
+    report(result, as_json)

@@ -1,0 +1,49 @@
+"""Options and output that several commands have in common."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _load_plugins(paths: list[Path] | None) -> None:
+    for path in paths or ():
+        from ..config.mixers import load_plugin
+
+        load_plugin(path)
+
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model folder or a packed file.")]
+Data = Annotated[
+    list[Path], Argument(metavar="DATA...", help="Text files, JSONL files or folders; gzip too.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Threads = Annotated[int | None, Option(help="CPU threads.")]
+RunDevice = Annotated[str, Option(help="auto or cpu for the compiled runtime; cuda or mps for PyTorch.")]
+TextField = Annotated[str, Option(help="The field of a JSONL record that holds the text.")]
+Encoding = Annotated[str | None, Option(help="For files that are not Unicode, such as cp1252.")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option("--plugin", callback=_load_plugins, help="A Python file that registers a mixer."),
+]
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    # JSON has no infinity, which a perplexity can reach.
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in result.items()}
+    print(json.dumps(finite))
+
+
+def print_fields(fields: Mapping[str, Any]) -> None:
+    width = max(map(len, fields))
+    for key, value in fields.items():
+        if type(value) in (int, float):
+            value = f"{value:,.0f}" if isinstance(value, int) or 1000 <= value < 1e12 else f"{value:.4g}"
+        print(f"{key.replace('_', ' '):{width}}  {value}")
+
+
+def report(result: Mapping[str, Any], as_json: bool) -> None:
+    (print_json if as_json else print_fields)(result)

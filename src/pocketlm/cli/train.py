@@ -1,0 +1,68 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import pocketlm
+
+from .shared import AsJson, Data, Encoding, Plugins, TextField, Threads, report
+
+
+def train(
+    data: Data,
+    out: Annotated[Path, Option(help="The folder to write the model to.")],
+    valid: Annotated[list[Path] | None, Option(help="Validation text; otherwise some is held out.")] = None,
+    time: Annotated[float | None, Option(help="Seconds of training; 60 if no budget is given.")] = None,
+    steps: Annotated[int | None, Option(help="Steps of training, for a repeatable run.")] = None,
+    preset: Annotated[str | None, Option(help="A named group of settings, such as llama-24m.")] = None,
+    mixer: Annotated[str | None, Option(help="A pattern over the layers, such as conv,attention.")] = None,
+    ternary: Annotated[bool | None, Option("--ternary/--float", help="Weights of -1, 0 and 1.")] = None,
+    tokenizer: Annotated[str | None, Option(help="byte, char, bpe, sentencepiece or a file.")] = None,
+    context: Annotated[int | None, Option(help="Tokens that the model sees at once.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Seeds the weights and the order of the data.")] = None,
+    threads: Threads = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    init: Annotated[Path | None, Option(help="Start from this model's weights and tokenizer.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the model in --out.")] = False,
+    text_field: TextField = "text",
+    encoding: Encoding = None,
+    _plugins: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model on your text."""
+    from ..config.overrides import parse_assignments
+
+    try:
+        result = pocketlm.train(
+            data,
+            out,
+            valid=valid,
+            time=time,
+            steps=steps,
+            preset=preset,
+            mixer=mixer,
+            ternary=ternary,
+            tokenizer=tokenizer,
+            context=context,
+            config=config,
+            set=parse_assignments(assignments or ()),
+            seed=seed,
+            threads=threads,
+            device=device,
+            resume=resume,
+            init=init,
+            overwrite=overwrite,
+            text_field=text_field,
+            encoding=encoding,
+            progress=True,
+        )
+    except KeyboardInterrupt as stop:
+        print("Interrupted.", *stop.args, file=sys.stderr)
+        raise
+    report(result, as_json)

@@ -1,0 +1,40 @@
+"""`eval` and `generate`."""
+
+import os
+from typing import Any
+
+from ..data.documents import Paths, read_documents
+from ..model import load
+from ..progress import progress_bar
+
+
+def eval(
+    model: str | os.PathLike[str],
+    data: Paths,
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+    text_field: str = "text",
+    encoding: str | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Rolling bits per byte, loss, perplexity and accuracy over all the documents."""
+    loaded, documents = (
+        load(model, threads=threads, device=device),
+        read_documents(data, text_field, encoding),
+    )
+    with progress_bar("Scoring", progress) as update:
+        likelihood = loaded.likelihood(documents, lambda share: update(share, ""))
+    return likelihood.summary() | {"backend": loaded.engine.name}
+
+
+def generate(
+    model: str | os.PathLike[str],
+    prompt: str = "",
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+    **sampling: Any,
+) -> dict[str, Any]:
+    """A continuation, with its token ids and rates. It takes the keywords of `Model.stream`."""
+    return load(model, threads=threads, device=device).stream(prompt, **sampling).summary()

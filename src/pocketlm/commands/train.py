@@ -1,0 +1,213 @@
+"""`train`: from text files to a model folder."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config.overrides import (
+    BUDGETS,
+    build_run,
+    changed_by,
+    layered,
+    model_settings,
+    read_settings,
+    with_preset,
+)
+from ..config.training import RunConfig
+from ..data.batches import token_stream
+from ..data.documents import Paths, read_documents
+from ..data.split import hold_out
+from ..data.tokenizer import Tokenizer
+from ..data.tokenizer_kinds import make_tokenizer
+from ..errors import PocketError
+from ..evaluation.rolling import RollingText
+from ..formats.reader import read_model
+from ..formats.stored import StoredModel
+from ..model import checked_threads
+from ..nn import Backbone
+from ..nn.devices import choose_device, thread_count
+from ..nn.weights import load_weights
+from ..text import utf8
+from ..training import plan
+from ..training.loop import Trainer
+from ..training.machine import Machine, check_memory, keep_freed_memory
+from ..training.next_token import NextToken
+from ..training.run_folder import RunFolder
+from ..training.session import Session
+
+DEFAULT_SECONDS = 60.0
+_FREE_ON_RESUME = {*BUDGETS, "max_epochs", "checkpoint_seconds", "kernels", "compile", "precision"}
+_FREE_ON_INIT = {"context", "dropout", "ternary"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Corpus:
+    train: list[str]
+    valid: list[str]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for document in (*self.train, "", *self.valid):
+            digest.update(utf8(document) + b"\0")
+        return digest.hexdigest()
+
+
+def _refuse_changes(base: dict[str, Any], given: dict[str, Any], free: set[str], remedy: str) -> None:
+    for key, value in changed_by(base, given).items():
+        if key not in free:
+            raise PocketError(
+                f"setting {key} is {value!r} here but {base[key]!r} in the saved model: {remedy}"
+            )
+
+
+def _resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The saved settings, with only those replaced that leave the run the same run."""
+    # These two may have been cut down to what the text allows, so they can differ from the same command's.
+    repeated = {
+        key for key in ("vocab_size", "context") if key in given and given[key] == saved["asked"].get(key)
+    }
+    given = {key: value for key, value in given.items() if key not in repeated}
+    _refuse_changes(saved["settings"], given, _FREE_ON_RESUME, "leave it out, or start a new run with --init")
+    return layered(saved["settings"], {key: given[key] for key in _FREE_ON_RESUME & set(given)})
+
+
+def _inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, Any]:
+    base = model_settings(origin.config) | {"tokenizer": origin.tokenizer.kind}
+    free = _FREE_ON_INIT - ({"context"} if origin.config.added_positions != "none" else set())
+    _refuse_changes(base, given, free, "--init keeps a model's shape and tokenizer, so leave it out")
+    return {key: value for key, value in base.items() if key != "dropout"} | given
+
+
+def _planned(
+    settings: dict[str, Any], machine: Machine, documents: list[str], origin: StoredModel | None
+) -> tuple[Tokenizer, np.ndarray, RunConfig]:
+    draft = plan.draft(settings)
+    speed = plan.measure_speed(machine, draft.model.ternary) if draft.training.time else None
+    planner = plan.Planner(settings, documents, speed, fine_tuning=origin is not None)
+    tokenizer = (
+        origin.tokenizer
+        if origin
+        else make_tokenizer(draft.training.tokenizer, documents, planner.vocab_size())
+    )
+    stream = token_stream(documents, tokenizer)
+    return tokenizer, stream, planner.run(tokenizer, len(stream) - 1)
+
+
+def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
+    model = run.model
+    log.info(
+        "%s %s parameters in %d layers (%s) of width %d; %s tokenizer with %d tokens; batches of %d x %d; %s.",
+        f"{trainer.model.parameter_count():,}",
+        "ternary and float" if model.ternary else "float",
+        model.layers,
+        ", ".join(model.mixer),
+        model.width,
+        tokenizer.kind,
+        len(tokenizer),
+        run.training.batch_size,
+        model.context,
+        trainer.machine.name,
+    )
+
+
+def train(
+    data: Paths,
+    out: str | os.PathLike[str],
+    *,
+    valid: Paths | None = None,
+    time: float | None = None,
+    steps: int | None = None,
+    preset: str | None = None,
+    mixer: str | Sequence[str] | None = None,
+    ternary: bool | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    config: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    resume: bool = False,
+    init: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    text_field: str = "text",
+    encoding: str | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Train a language model. Settings apply in this order: preset, config file, `set`, named arguments."""
+    flags = {
+        "time": time,
+        "steps": steps,
+        "preset": preset,
+        "mixer": mixer,
+        "ternary": ternary,
+        "context": context,
+    }
+    flags |= {"seed": seed, "tokenizer": None if tokenizer is None else os.fspath(tokenizer)}
+    named = {key: value for key, value in flags.items() if value is not None}
+    given = with_preset(layered(read_settings(config) if config else {}, set or {}, named))
+    folder, torch_device = RunFolder(Path(out)), choose_device(device)
+    folder.check(resume, overwrite)
+
+    origin, tensors, saved, settings = None, {}, None, given
+    if resume:
+        tensors, saved = folder.read_checkpoint()
+        origin = read_model(folder.path)
+        settings = _resumed_settings(saved, given)
+    elif init is not None:
+        origin = read_model(init)
+        settings = _inherited_settings(origin, given)
+    if not any(settings.get(key) is not None for key in BUDGETS):
+        settings = settings | {"time": DEFAULT_SECONDS}
+    draft = plan.draft(settings)  # refuses bad settings before any work starts
+
+    documents = read_documents(data, text_field, encoding)
+    if valid:
+        corpus = _Corpus(documents, read_documents(valid, text_field, encoding))
+    else:
+        corpus = _Corpus(*hold_out(documents, draft.training.valid_fraction))
+    identity = {"data": corpus.fingerprint(), "asked": saved["asked"] if saved else plan.asked(given)}
+    if saved and saved["data"] != identity["data"]:
+        raise PocketError(
+            f"the text differs from what {out} was trained on: give the same data, or use --init"
+        )
+
+    keep_freed_memory()
+    with thread_count(checked_threads(threads)), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        machine = Machine.for_run(draft.training, torch_device)
+        if origin and saved:
+            vocabulary, run = origin.tokenizer, build_run(settings)
+            stream = token_stream(corpus.train, vocabulary)
+        else:
+            vocabulary, stream, run = _planned(settings, machine, corpus.train, origin)
+        check_memory(run, machine)
+
+        torch.manual_seed(run.training.seed)
+        model = Backbone(run.model)
+        if origin and not saved:
+            load_weights(model, origin)
+        trainer = Trainer(
+            model, NextToken(stream, vocabulary.end_of_text, run, torch_device), run.training, machine
+        )
+        validation = RollingText(corpus.valid, vocabulary, run.model.context)
+        session = Session(folder, run, trainer, vocabulary, validation, identity)
+        _announce(run, trainer, vocabulary)
+        del origin
+        trainer.rehearse()
+        with folder.locked():
+            if saved:
+                session.restore(tensors, saved)
+            else:
+                folder.check(resume, overwrite)  # again: another run may have finished meanwhile
+                folder.clear()
+                session.save("running")
+            return session.run(progress)

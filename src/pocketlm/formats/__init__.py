@@ -1,0 +1,1 @@
+"""Model folders and packed files. Nothing here imports PyTorch or unpickles anything."""

@@ -1,0 +1,58 @@
+"""A model as it is stored: its shape, its tokenizer and its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..config.model import ModelConfig
+from ..data.tokenizer import Tokenizer
+from ..data.tokenizer_kinds import KINDS, parse_tokenizer
+from ..errors import PocketError
+from .files import Tensors, damaged
+
+SCALE = ".scale"  # a tensor of integers has one with this suffix beside it, holding a scale for each row
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    path: Path
+    config: ModelConfig
+    tokenizer: Tokenizer
+    tensors: Tensors  # named as in the backbone
+    packed: bool
+
+    def as_float(self, name: str) -> np.ndarray:
+        scales = self.tensors.get(name + SCALE)
+        return self.tensors[name] if scales is None else self.tensors[name] * scales[:, None]
+
+    def parameter_names(self) -> list[str]:
+        return [
+            name
+            for name in self.tensors
+            if name.removesuffix(SCALE) == name or name[: -len(SCALE)] not in self.tensors
+        ]
+
+
+def describe(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    return {"model": config.resolved().model_dump(mode="json"), "tokenizer": tokenizer.kind}
+
+
+def tokenizer_kind(record: dict[str, Any], path: Path) -> str:
+    if record.get("tokenizer") not in list(KINDS):
+        raise damaged(path, "it names no known tokenizer")
+    return str(record["tokenizer"])
+
+
+def assemble(
+    path: Path, record: dict[str, Any], tokenizer_file: bytes, tensors: Tensors, packed: bool
+) -> StoredModel:
+    try:
+        config = ModelConfig.parse(record.get("model", ()))
+    except PocketError as error:
+        raise damaged(path, error) from None
+    tokenizer = parse_tokenizer(tokenizer_kind(record, path), tokenizer_file, path)
+    if len(tokenizer) != config.vocab_size:
+        raise damaged(path, f"its tokenizer has {len(tokenizer)} tokens and its model {config.vocab_size}")
+    return StoredModel(path, config, tokenizer, tensors, packed)

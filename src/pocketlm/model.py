@@ -1,0 +1,65 @@
+"""A trained model, ready to generate and to score."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .config.mixers import mixer_entry
+from .errors import PocketError
+from .evaluation.rolling import Likelihood, RollingText
+from .formats.reader import read_model
+from .formats.stored import StoredModel
+from .runtime.engine import CompiledEngine, Engine, SteppedEngine
+from .runtime.generation import Generation
+from .runtime.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+
+def checked_threads(threads: int | None) -> int | None:
+    if threads is not None and not 1 <= threads <= 1024:
+        raise PocketError(f"threads is {threads}: give a number from 1 to 1024")
+    return threads
+
+
+def _engine(stored: StoredModel, threads: int | None, device: str) -> Engine:
+    uncompiled = [name for name in stored.config.mixer if mixer_entry(name).step is None]
+    if device in ("auto", "cpu") and not uncompiled:
+        return CompiledEngine(stored, threads)
+    if uncompiled:
+        log.warning("Mixer %s has no compiled step, so this model runs in PyTorch.", uncompiled[0])
+    from .nn.devices import choose_device
+    from .nn.engine import TorchEngine
+    from .nn.weights import backbone_of
+
+    return SteppedEngine(stored, TorchEngine(backbone_of(stored).to(choose_device(device)), threads))
+
+
+class Model:
+    def __init__(self, stored: StoredModel, threads: int | None = None, device: str = "auto") -> None:
+        if stored.config.head != "next_token":
+            raise PocketError(f"{stored.path} has a {stored.config.head} head: give a language model")
+        self.config, self.tokenizer = stored.config, stored.tokenizer
+        self.engine = _engine(stored, checked_threads(threads), device)
+
+    def stream(self, prompt: str = "", *, stop: str | Sequence[str] = (), **sampling: Any) -> Generation:
+        """The continuation, piece by piece. Keywords: max_tokens, temperature, top_k, top_p, seed, ignore_eos."""
+        settings = Sampling.parse(sampling | {"stop": [stop] if isinstance(stop, str) else stop})
+        return Generation(self.engine, self.tokenizer, self.config.context, prompt, settings)
+
+    def generate(self, prompt: str = "", **sampling: Any) -> str:
+        """The continuation, without the prompt. It takes the keywords of `stream`."""
+        return "".join(self.stream(prompt, **sampling))
+
+    def likelihood(self, documents: list[str], advance: Callable[[float], None] | None = None) -> Likelihood:
+        return RollingText(documents, self.tokenizer, self.config.context).likelihood(self.engine, advance)
+
+    def score(self, text: str) -> float:
+        """The natural logarithm of the text's probability, by the rolling protocol."""
+        return -self.likelihood([text]).nats
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None, device: str = "auto") -> Model:
+    """Open a model folder or a packed file. It runs in the compiled CPU runtime unless a GPU is named."""
+    return Model(read_model(path), threads, device)

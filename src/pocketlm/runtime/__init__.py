@@ -1,0 +1,1 @@
+"""Inference on the CPU in compiled kernels, without PyTorch."""

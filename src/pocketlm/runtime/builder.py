@@ -1,0 +1,119 @@
+"""Turns stored weights into kernel calls. Kernels check no bounds, so every shape is checked here."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..formats.files import damaged
+from ..formats.stored import SCALE, StoredModel
+from ..kernels.cpu import activations, matmul, norm, quantise, ternary
+from ..kernels.cpu.kernel import padded
+from .program import ROWS, Program
+
+CHUNK = 256  # the most tokens in one pass
+_ALIGNMENT = 64
+_ARENA_BYTES = 2**25
+
+
+class Builder:
+    def __init__(self, stored: StoredModel, threads: int) -> None:
+        self.stored, self.config, self.threads = stored, stored.config, threads
+        self.program = Program()
+        self.position = np.zeros(1, np.int64)  # tokens seen
+        self.places = np.zeros(CHUNK, np.int64)  # the position of each token in a pass
+        self.states: list[np.ndarray] = []  # to be zeroed for a new sequence
+        self.weight_bytes = 0
+        self._shared: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
+        self._arena = np.empty(0, np.uint8)
+
+    def allocate(self, *shape: int, dtype: Any = np.float32) -> np.ndarray:
+        """Aligned zeros, cut from large blocks because NumPy asks for huge pages for those."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._arena):
+            block = np.zeros(max(size, _ARENA_BYTES) + _ALIGNMENT, np.uint8)
+            self._arena = block[-block.ctypes.data % _ALIGNMENT :]
+        array, self._arena = self._arena[:size], self._arena[padded(size, _ALIGNMENT) :]
+        return array.view(dtype).reshape(shape)
+
+    def shared(self, purpose: str, *shape: int) -> np.ndarray:
+        """A buffer that every layer reuses, so that it stays in cache."""
+        if (purpose, shape) not in self._shared:
+            self._shared[purpose, shape] = self.allocate(*shape)
+        return self._shared[purpose, shape]
+
+    def scratch(self, size: int) -> tuple[np.ndarray, int]:
+        """Private floats for each thread, and the stride between them."""
+        stride = padded(size, _ALIGNMENT)
+        return self.shared("scratch", self.threads, stride), stride
+
+    def placed(self, array: np.ndarray) -> np.ndarray:
+        copy = self.allocate(*array.shape, dtype=array.dtype)
+        copy[...] = array
+        return copy
+
+    def tensor(self, name: str, *shape: int, dtypes: tuple[Any, ...] = (np.float32,)) -> np.ndarray:
+        tensor = self.stored.tensors.get(name)
+        if tensor is None or tensor.shape != shape or tensor.dtype not in dtypes:
+            raise damaged(self.stored.path, f"it has no tensor {name} of shape {list(shape)}")
+        return tensor
+
+    def matrix(self, name: str, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Floats and no scales, or integers and a scale for each row."""
+        values = self.tensor(name, rows, columns, dtypes=(np.float32, np.int8))
+        return values, self.tensor(name + SCALE, rows) if values.dtype == np.int8 else None
+
+    def linear(
+        self, name: str, inputs: int, parts: tuple[int, ...], bias: bool, in_block: bool = True
+    ) -> Callable[..., None]:
+        """A function (x, out, rows) that adds the layer's product to the program."""
+        outputs, is_ternary = sum(parts), in_block and self.config.ternary
+        values, scales = self.matrix(f"{name}.weight", outputs, inputs)
+        if is_ternary and scales is None:
+            values, scales = quantise.ternarise(values, parts)
+        pack = (
+            matmul.pack_floats
+            if scales is None
+            else ternary.pack_ternary
+            if is_ternary
+            else ternary.pack_int8
+        )
+        weights = self.placed(pack(values))
+        self.weight_bytes += weights.nbytes
+        offsets = self.tensor(f"{name}.bias", outputs) if bias else None
+
+        def apply(x: np.ndarray, out: np.ndarray, rows: int = ROWS) -> None:
+            if scales is None:
+                self.program.add(matmul.float_linear, x, weights, out, rows, inputs, outputs)
+            else:
+                scratch, sizes = self.scratch(ternary.scratch_size(CHUNK, inputs)), (rows, inputs, outputs)
+                self.program.add(
+                    ternary.integer_linear, x, weights, scales, out, *scratch, *sizes, not is_ternary
+                )
+            if offsets is not None:
+                self.program.add(activations.add_bias, out, offsets, rows, outputs)
+
+        return apply
+
+    def project(self, name: str, x: np.ndarray, parts: tuple[int, ...], bias: bool) -> np.ndarray:
+        """Add a linear layer of a block, and return the buffer that receives its output."""
+        out = self.shared(name.rpartition(".")[2], CHUNK, sum(parts))
+        self.linear(name, x.shape[1], parts, bias)(x, out)
+        return out
+
+    def add_norm(self, name: str, stream: np.ndarray, update: np.ndarray) -> np.ndarray:
+        """Add `update` into `stream`, and return the buffer that receives the normalised sum."""
+        config, out = self.config, self.shared("normed", *stream.shape)
+        weight, centred = self.tensor(f"{name}.weight", config.width), config.norm == "layer"
+        # The first layer's update is the embedding, which is written straight into the stream.
+        before = self.shared("zeros", *stream.shape) if update is stream else stream
+        options = (float(config.norm_eps), centred, 0.0, 0)
+        self.program.add(
+            norm.add_norm, before, update, weight, stream, out, None, ROWS, config.width, *options
+        )
+        if centred:
+            self.program.add(
+                activations.add_bias, out, self.tensor(f"{name}.bias", config.width), ROWS, config.width
+            )
+        return out

@@ -1,0 +1,193 @@
+"""Engines run a model over a window of tokens. The compiled one keeps the whole token loop out of Python."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import numpy as np
+
+from ..config.mixers import imported, mixer_entry
+from ..formats.stored import StoredModel
+from ..kernels.cpu import activations, loss, tokens
+from ..kernels.cpu.launch import run_on_threads
+from ..kernels.cpu.target import INTEGER_DOT
+from .builder import CHUNK, Builder
+from .program import ROWS, Program
+from .sampling import Sampling, Tape
+
+_WEIGHT_BYTES_A_THREAD = 2**19  # with less to read for a token, a thread costs more in barriers than it saves
+_MOST_THREADS_UNASKED = 8
+
+Scores = list[tuple[np.ndarray, np.ndarray]]
+
+
+def usable_threads(wanted: int | None) -> int:
+    """Threads spin while they wait for each other, so there are never more than there are cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, wanted or _MOST_THREADS_UNASKED)
+
+
+class Engine(ABC):
+    name: str
+
+    def __init__(self, stored: StoredModel, position: np.ndarray) -> None:
+        self._tape = Tape(stored.config.context, stored.config.vocab_size, position)
+        self._end_token = stored.tokenizer.end_of_text
+        self._lock = threading.Lock()
+
+    def score(self, windows: list[np.ndarray]) -> Scores:
+        """For every token of each window but its first: the loss in nats, and whether it was the likeliest."""
+        with self._lock:
+            return self._score(windows)
+
+    def extend(self, window: np.ndarray, draws: np.ndarray, sampling: Sampling) -> list[int]:
+        """Sample a token for each draw, or until the end token. A window that goes on from the last is not reread."""
+        with self._lock:
+            tape, count = self._tape, len(draws)
+            resumed = len(window) > 1 and tape.leads_into(window)
+            if not 0 < count <= len(tape.tokens) - len(window):
+                raise ValueError("the window and its continuation must fit the context")
+            tape.write(window)
+            tape.draws[len(window) : len(window) + count] = draws
+            if not resumed:
+                self._reset()
+            self._extend(len(window), count, sampling)
+            return tape.tokens[len(window) : tape.position[0] + 1].tolist()
+
+    def prepare(self, sampling: Sampling) -> None:
+        """Compile or load what `extend` needs, so that rates leave it out."""
+        tokens.sample.bind(*self._tape.sample_arguments(np.zeros(1, np.float32), sampling, self._end_token))
+
+    @abstractmethod
+    def _reset(self) -> None: ...
+
+    @abstractmethod
+    def _score(self, windows: list[np.ndarray]) -> Scores: ...
+
+    @abstractmethod
+    def _extend(self, length: int, count: int, sampling: Sampling) -> None:
+        """Read the tape up to `length`, and append up to `count` tokens."""
+
+
+class CompiledEngine(Engine):
+    def __init__(self, stored: StoredModel, threads: int | None = None) -> None:
+        config, builder = stored.config, Builder(stored, usable_threads(threads))
+        super().__init__(stored, builder.position)
+        self.name = f"numba/{INTEGER_DOT if config.ternary else 'float32'}"
+        self._builder, self._body = builder, builder.program
+        hidden, last = self._add_body(), builder.allocate(1, config.width)
+        builder.program.add(tokens.advance, builder.position, hidden, last, ROWS, config.width)
+
+        name, bias = ("embedding", False) if config.tied else ("head", config.bias)
+        head = builder.linear(name, config.width, (config.vocab_size,), bias, in_block=False)
+        self._logits = builder.allocate(CHUNK, config.vocab_size)
+        self._last_logits = builder.program = Program()
+        head(last, self._logits, 1)
+        self._losses = builder.program = Program()
+        head(hidden, self._logits)
+        self._targets, self._nats, self._hits = (
+            np.zeros(CHUNK, kind) for kind in (np.int64, np.float32, np.int8)
+        )
+        outputs = (self._nats, None, self._hits, ROWS, config.vocab_size)
+        builder.program.add(loss.cross_entropy, self._logits, self._targets, *outputs)
+        self._step_threads = max(1, min(builder.threads, builder.weight_bytes // _WEIGHT_BYTES_A_THREAD))
+
+    def _add_body(self) -> np.ndarray:
+        builder, config = self._builder, self._builder.config
+        table, scales = builder.matrix("embedding.weight", config.vocab_size, config.width)
+        scales = np.full(config.vocab_size, config.embedding_scale, np.float32) * (
+            1 if scales is None else scales
+        )
+        added = (
+            None
+            if config.added_positions == "none"
+            else builder.tensor("positions", config.context, config.width)
+        )
+        update = stream = builder.allocate(CHUNK, config.width)
+        sources = (self._tape.tokens, builder.position, table, scales, added)
+        builder.program.add(tokens.embed, *sources, stream, builder.places, ROWS, config.width)
+        for index, mixer in enumerate(config.layer_mixers):
+            normed = builder.add_norm(f"blocks.{index}.mixer_norm", stream, update)
+            add_mixer = imported(mixer_entry(mixer).step)
+            update = add_mixer(builder, f"blocks.{index}.mixer", config.settings_of(mixer), normed)
+            if config.feed_forward != "none":
+                normed = builder.add_norm(f"blocks.{index}.feed_forward_norm", stream, update)
+                update = self._add_feed_forward(f"blocks.{index}.feed_forward", normed)
+        return builder.add_norm("norm", stream, update)
+
+    def _add_feed_forward(self, name: str, x: np.ndarray) -> np.ndarray:
+        builder, config = self._builder, self._builder.config
+        up = builder.project(f"{name}.up", x, config.up_parts, config.bias)
+        hidden = builder.shared("hidden", CHUNK, config.hidden_width)
+        builder.program.add(getattr(activations, config.feed_forward), up, hidden, ROWS, config.hidden_width)
+        return builder.project(f"{name}.down", hidden, (config.width,), config.bias)
+
+    def _reset(self) -> None:
+        for state in (self._builder.position, *self._builder.states):
+            state.fill(0)
+
+    def _score(self, windows: list[np.ndarray]) -> Scores:
+        program, scores = self._body + self._losses, []
+        for window in windows:
+            self._tape.write(window)
+            self._reset()
+            nats, hits = np.empty(len(window) - 1, np.float32), np.empty(len(window) - 1, bool)
+            for start in range(0, len(nats), CHUNK):
+                rows = min(CHUNK, len(nats) - start)
+                self._targets[:rows] = window[start + 1 : start + 1 + rows]
+                program.run(rows, self._builder.threads)
+                nats[start : start + rows], hits[start : start + rows] = self._nats[:rows], self._hits[:rows]
+            scores.append((nats, hits))
+        return scores
+
+    def _sampler(self, sampling: Sampling) -> Program:
+        sampler = Program()
+        sampler.add(tokens.sample, *self._tape.sample_arguments(self._logits, sampling, self._end_token))
+        return self._body + self._last_logits + sampler
+
+    def prepare(self, sampling: Sampling) -> None:
+        self._sampler(sampling).run(1, 1, repeats=0)
+
+    def _extend(self, length: int, count: int, sampling: Sampling) -> None:
+        step, stop, unread = self._sampler(sampling), self._tape.stop, length - int(self._tape.position[0])
+        stop[0] = 0
+        if unread > 1:
+            for _ in range((unread - 1) // CHUNK):
+                self._body.run(CHUNK, self._builder.threads)
+            step.run((unread - 1) % CHUNK + 1, self._builder.threads)
+            count -= 1
+        if count and not stop[0]:
+            step.run(1, self._step_threads, count, stop)
+
+
+class Stepper(Protocol):
+    name: str
+
+    def score(self, windows: list[np.ndarray]) -> Scores: ...
+    def reset(self) -> None: ...
+    def feed(self, tokens: np.ndarray) -> np.ndarray: ...
+
+
+class SteppedEngine(Engine):
+    """Drives a model that gives logits one call at a time, such as a PyTorch backbone."""
+
+    def __init__(self, stored: StoredModel, stepper: Stepper) -> None:
+        super().__init__(stored, np.zeros(1, np.int64))
+        self.name, self._stepper = stepper.name, stepper
+
+    def _reset(self) -> None:
+        self._tape.position[0] = 0
+        self._stepper.reset()
+
+    def _score(self, windows: list[np.ndarray]) -> Scores:
+        return self._stepper.score(windows)
+
+    def _extend(self, length: int, count: int, sampling: Sampling) -> None:
+        tape = self._tape
+        for seen in range(length, length + count):
+            logits = self._stepper.feed(tape.tokens[tape.position[0] : seen])
+            tape.position[0] = seen
+            run_on_threads(tokens.sample.bind(*tape.sample_arguments(logits, sampling, self._end_token)), 1)
+            if tape.stop[0]:
+                break

@@ -1,0 +1,216 @@
+"""Automatic settings, from the budget, the corpus and the machine. docs/training.md explains the rules."""
+
+import logging
+import math
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config.model import ModelConfig
+from ..config.overrides import build_run
+from ..config.training import RunConfig
+from ..data.tokenizer import Tokenizer
+from ..data.tokenizer_kinds import sample
+from ..errors import PocketError
+from ..nn import Backbone
+from ..text import utf8
+from .loop import Trainer
+from .machine import Machine
+from .next_token import NextToken
+
+# Widths and depths, each with about twice the weights of the last.
+SIZES = [
+    (32, 2),
+    (64, 2),
+    (96, 2),
+    (96, 3),
+    (128, 3),
+    (128, 6),
+    (192, 6),
+    (256, 6),
+    (384, 6),
+    (512, 8),
+    (768, 9),
+    (1024, 12),
+]
+MAX_EPOCHS = 60
+_WEIGHTS_A_TOKEN = 4  # at most, for each token of the corpus
+_TOKEN_OVERHEAD = 165_000  # the rest of a token's cost, as a number of weights that cost the same
+_BYTES_A_TOKEN = 3  # a guess, for use before there is a tokenizer
+_ADJUSTABLE = ("vocab_size", "context")
+
+log = logging.getLogger(__name__)
+
+
+def _clipped(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
+
+
+def _power_of_two(value: float) -> int:
+    return 2 ** round(math.log2(max(value, 1)))
+
+
+def _shaped(given: dict[str, Any], width: int, layers: int) -> dict[str, Any]:
+    """The given settings, with a width, depth and pattern that suit them wherever they name none."""
+    known = ModelConfig.parse({key: given[key] for key in ("layers", "mixer") if key in given})
+    if "mixer" in given:
+        pattern, period = known.mixer, len(known.mixer)
+        layers = known.layers if "layers" in given else max(period, layers - layers % period)
+        if layers < period:
+            raise PocketError(
+                f"the pattern {','.join(pattern)} needs {period} layers, not {layers}: raise layers"
+            )
+    else:
+        layers = known.layers if "layers" in given else layers
+        pattern = ("conv", "conv", "attention")[-min(layers, 3 if layers % 3 == 0 else 2) :]
+    counts = [
+        value
+        for key, value in given.items()
+        if key.endswith("heads") and isinstance(value, int) and value > 0
+    ]
+    multiple = 2 * math.lcm(*counts)
+    return {"width": -(-width // multiple) * multiple, "layers": layers, "mixer": pattern} | given
+
+
+def draft(given: dict[str, Any]) -> RunConfig:
+    """The given settings in a run of arbitrary size, to check them before any work."""
+    return build_run(_shaped(given, 128, 3))
+
+
+def asked(given: dict[str, Any]) -> dict[str, Any]:
+    """The given values of the settings that a small text may cut down."""
+    return {key: given[key] for key in _ADJUSTABLE if key in given}
+
+
+def _cost(model: ModelConfig) -> float:
+    return model.rough_parameters + _TOKEN_OVERHEAD
+
+
+def measure_speed(machine: Machine, ternary: bool) -> float:
+    """The cost that this machine gets through in a second, from a few steps of a reference model."""
+    (width, layers), batch = ((128, 3), 8) if machine.device.type == "cpu" else ((384, 6), 64)
+    run = build_run(
+        _shaped({"steps": 6, "vocab_size": 1024, "batch_size": batch, "ternary": ternary}, width, layers)
+    )
+    stream = np.random.default_rng(0).integers(1, run.model.vocab_size, 2**16)
+    eager = Machine(machine.device, machine.dtype, machine.fused, compiled=False)
+    torch.manual_seed(0)
+    trainer = Trainer(Backbone(run.model), NextToken(stream, 0, run, machine.device), run.training, eager)
+    trainer.rehearse()
+    times = [time.perf_counter(), *(time.perf_counter() for _ in trainer.steps())]
+    return _cost(run.model) * trainer.objective.step_tokens / float(np.median(np.diff(times)))
+
+
+def _common_characters(documents: list[str]) -> int:
+    """How many characters beyond ASCII it takes to cover nearly all of the text."""
+    text = "".join(sample(documents, 200_000))
+    counts = np.sort([count for character, count in Counter(text).items() if not character.isascii()])
+    return int((counts.cumsum() > 0.03 * len(text)).sum())
+
+
+class Planner:
+    def __init__(
+        self, given: dict[str, Any], documents: list[str], speed: float | None, fine_tuning: bool
+    ) -> None:
+        """`speed` comes from `measure_speed`. A budget of steps has none, so its plan never depends on timing."""
+        self._given, self._documents, self._speed, self._fine_tuning = given, documents, speed, fine_tuning
+        self._training, self._bytes = (
+            draft(given).training,
+            sum(len(utf8(document)) for document in documents),
+        )
+
+    def _step_tokens(self, total: float | None = None) -> float:
+        if "batch_size" in self._given:
+            return self._training.batch_size * (draft(self._given).model.context)
+        return 2048 if total is None else _clipped(1.8 * math.sqrt(total), 512, 32_768)
+
+    def _affordable_tokens(self, model: ModelConfig) -> float:
+        if self._training.steps:
+            return self._training.steps * self._step_tokens()
+        assert self._training.time and self._speed
+        return self._training.time * self._speed / _cost(model)
+
+    def _size(self, corpus_tokens: float) -> tuple[int, int]:
+        """The largest model that the budget can train and the corpus can fill."""
+
+        def fits(width: int, layers: int) -> bool:
+            weights = ModelConfig(width=width, layers=layers, vocab_size=1).rough_parameters
+            tokens = self._affordable_tokens(ModelConfig(width=width, layers=layers, vocab_size=12 * width))
+            wanted = 2 * weights * (weights / 500_000) ** 0.35
+            return tokens >= wanted and weights <= _WEIGHTS_A_TOKEN * corpus_tokens
+
+        return max((size for size in SIZES if fits(*size)), default=SIZES[0])
+
+    def vocab_size(self) -> int:
+        """A larger vocabulary reads more text a step, but its rare tokens need text and its head needs time."""
+        if "vocab_size" in self._given:
+            return draft(self._given).model.vocab_size
+        if self._training.tokenizer == "char":
+            return 2**15
+        width, _ = self._size(self._bytes / _BYTES_A_TOKEN)
+        merges = min(math.sqrt(self._bytes), 14 * width * max(1, width / 256)) + _common_characters(
+            self._documents
+        )
+        return min(2**15, 64 * math.ceil((256 + merges) / 64))
+
+    def _rows(self, size: tuple[int, int], model: ModelConfig, corpus_tokens: int) -> dict[str, Any]:
+        """These follow the budget and not the given shape, so that two shapes see the same batches."""
+        total = min(self._affordable_tokens(model), MAX_EPOCHS * corpus_tokens)
+        step_tokens = min(
+            self._step_tokens(None if self._training.steps else total), max(256, corpus_tokens / 16)
+        )
+        context = min(
+            128 if size[0] < 96 else 256 if size[0] < 128 else 512, _power_of_two(corpus_tokens / 32)
+        )
+        if "context" in self._given or "batch_size" in self._given:
+            context = model.context
+        if context >= corpus_tokens:
+            log.warning(
+                "The text has %d tokens, so the context is %d, not %d.",
+                corpus_tokens,
+                corpus_tokens - 1,
+                context,
+            )
+            context = max(1, corpus_tokens - 1)
+        rows = {"context": context, "batch_size": max(1, round(step_tokens / context))}
+        return rows | {"short_rows": 0.0 if "batch_size" in self._given else 0.6}
+
+    def _optimisation(self, run: RunConfig, corpus_tokens: int) -> dict[str, Any]:
+        model, step_tokens = run.model, run.training.batch_size * run.model.context
+        steps = (
+            self._training.steps
+            or min(self._affordable_tokens(model), MAX_EPOCHS * corpus_tokens) / step_tokens
+        )
+        epochs, length = steps * step_tokens / corpus_tokens, max(1.0, steps / 1000)
+        muon = self._training.optimizer == "muon"
+        rate = (0.02 if muon else 0.004 * (128 / model.width) ** 0.5) / length**0.25
+        rate *= (1.5 if model.ternary else 1) * (0.15 if self._fine_tuning else 1)
+        rate = self._training.learning_rate if "learning_rate" in self._given else rate
+        # Decay makes the weights forget a batch at about the time it comes round again.
+        memory = 1.2 * min(corpus_tokens / step_tokens, steps / 2)
+        decay = 0.0 if self._fine_tuning else min(1 / (rate * memory), 0.05 + 0.05 * epochs, 1.0)
+        repeats = math.log(max(epochs, 1))
+        return {
+            "learning_rate": rate,
+            "adam_rate_scale": min(1.0, (128 / model.width) ** 0.5) / (1.5 if model.ternary else 1),
+            "momentum": _clipped(1 - 0.2 / length**0.5, 0.8, 0.95),
+            "warmup": 0.01 if muon and not self._fine_tuning else 0.05,
+            "clip": None if muon else 1.0,
+            "weight_decay": decay,
+            "embedding_decay": decay * _clipped(0.3 * (repeats - 1), 0, 0.4),
+            "token_dropout": _clipped(0.05 * (repeats - 0.4), 0, 0.16),
+            "dropout": _clipped(0.08 * (repeats - 1.8), 0, 0.15),
+        }
+
+    def run(self, tokenizer: Tokenizer, corpus_tokens: int) -> RunConfig:
+        size = self._size(corpus_tokens)
+        settings = _shaped(self._given, *size) | {"vocab_size": len(tokenizer)}
+        rows = self._rows(size, build_run(settings).model, corpus_tokens)
+        settings = rows | settings | {"context": rows["context"]}
+        chosen = self._optimisation(build_run(settings), corpus_tokens)
+        rounded = {key: value and float(f"{value:.3g}") for key, value in chosen.items()}
+        guards = {"max_epochs": MAX_EPOCHS, "keep_best": True} if self._training.time else {}
+        return build_run(rounded | guards | settings)

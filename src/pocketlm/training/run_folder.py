@@ -1,0 +1,100 @@
+"""The folder of a run: the model, its settings, its log, and the checkpoint that resumes it."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from ..errors import PocketError
+from ..formats.files import Tensors, damaged, json_bytes, read_tensors, write_atomically, write_tensors
+from ..formats.folder import MODEL_FILES, RUN_FORMAT, RUN_RECORD, RUN_VERSION
+from ..nn.weights import to_arrays
+from .loop import Position, Trainer
+
+FORMAT, VERSION = "pocketlm checkpoint", 1
+CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
+_FILES = sorted({*MODEL_FILES, CHECKPOINT, RUN_RECORD, METRICS})
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def existing_files(self) -> list[str]:
+        return [name for name in _FILES if (self.path / name).exists()]
+
+    def check(self, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise PocketError("--resume continues a run and --overwrite replaces it: give one")
+        if self.path.exists() and not self.path.is_dir():
+            raise PocketError(f"{self.path} is a file: give a folder for --out")
+        if resume and not (self.path / CHECKPOINT).exists():
+            raise PocketError(
+                f"{self.path} has no checkpoint to resume: check the path, or leave out --resume"
+            )
+        if (found := self.existing_files()) and not (resume or overwrite):
+            raise PocketError(
+                f"{self.path} already holds {found[0]}: choose another --out, or add --resume or --overwrite"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise PocketError(
+                f"another run is writing to {self.path}: wait for it, or choose another --out"
+            ) from None
+        except OSError as error:
+            raise PocketError(
+                f"cannot write to {self.path}: {error.strerror}; choose another --out"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def clear(self) -> None:
+        for name in self.existing_files():
+            (self.path / name).unlink()
+
+    def log(self, **row: Any) -> None:
+        with (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def write_record(self, **record: Any) -> None:
+        write_atomically(
+            self.path / RUN_RECORD, json_bytes({"format": RUN_FORMAT, "format_version": RUN_VERSION} | record)
+        )
+
+    def write_checkpoint(self, trainer: Trainer, extra: Tensors, **record: Any) -> None:
+        """One file holds all that resuming needs, so a kill cannot leave its parts out of step."""
+        logged = (self.path / METRICS).stat().st_size if (self.path / METRICS).exists() else 0
+        header = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "position": dataclasses.asdict(trainer.position),
+        }
+        write_tensors(
+            self.path / CHECKPOINT, to_arrays(trainer.state()) | extra, header | {"logged": logged} | record
+        )
+
+    def read_checkpoint(self) -> tuple[Tensors, dict[str, Any]]:
+        return read_tensors(self.path / CHECKPOINT, FORMAT, VERSION)
+
+    def restore(self, trainer: Trainer, tensors: Tensors, record: dict[str, Any]) -> None:
+        """Move the trainer's part out of `tensors`, and drop log rows from after the checkpoint."""
+        for name, live in trainer.state().items():
+            if name not in tensors or tensors[name].shape != live.shape:
+                raise damaged(self.path / CHECKPOINT, f"it has no tensor {name} of shape {list(live.shape)}")
+            live.copy_(torch.from_numpy(tensors.pop(name)))
+        trainer.position = Position(**record["position"])
+        with (self.path / METRICS).open("a") as file:
+            file.truncate(min(record["logged"], file.tell()))
