@@ -1,0 +1,55 @@
+"""What the benchmark scripts share."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def pocketlm_command(*arguments):
+    return [sys.executable, "-m", "pocketlm", *map(str, arguments)]
+
+
+def run_pocketlm(*arguments):
+    """A command's JSON result, with the seconds that its whole process took."""
+    started = time.perf_counter()
+    process = subprocess.run(pocketlm_command(*arguments, "--json"), capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(process.stderr)
+    return json.loads(process.stdout) | {"wall_seconds": time.perf_counter() - started}
+
+
+def print_machine():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
+    print(f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*names):
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def spread(values, form=",.0f"):
+    """The median, and the range."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def interleaved(measures, repeats):
+    """Each measure's results. They take turns, so that drift in the machine falls on all alike."""
+    results = {name: [] for name in measures}
+    for _ in range(repeats):
+        for name, measure in measures.items():
+            time.sleep(0.1)  # OpenMP threads spin for a while after their work, and would slow the next
+            results[name].append(measure())
+    return results
