@@ -26,7 +26,9 @@ def run_pocketlm(*arguments):
 def print_machine():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
+    name = next(
+        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor()
+    )
     print(f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
 
 

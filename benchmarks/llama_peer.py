@@ -8,7 +8,14 @@ import llama_cpp
 import numpy as np
 
 # Flash attention, and the types of the key and value caches. Quantised values need flash attention.
-SETTINGS = [(False, "F16", "F16"), (True, "F16", "F16"), (False, "Q8_0", "F16"), (True, "Q8_0", "Q8_0"), (False, "F32", "F32"), (False, "BF16", "BF16")]
+SETTINGS = [
+    (False, "F16", "F16"),
+    (True, "F16", "F16"),
+    (False, "Q8_0", "F16"),
+    (True, "Q8_0", "Q8_0"),
+    (False, "F32", "F32"),
+    (False, "BF16", "BF16"),
+]
 
 
 def write_gguf(stored, path):
@@ -33,12 +40,29 @@ def write_gguf(stored, path):
     add("token_embd", stored.as_float("embedding.weight"), "Q8_0")
     add("output_norm", stored.as_float("norm.weight"), "F32")
     for layer in range(config.layers):
-        ours = {name: stored.as_float(f"blocks.{layer}.{name}.weight") for name in ("mixer_norm", "mixer.qkv", "mixer.out", "feed_forward_norm", "feed_forward.up", "feed_forward.down")}
+        ours = {
+            name: stored.as_float(f"blocks.{layer}.{name}.weight")
+            for name in (
+                "mixer_norm",
+                "mixer.qkv",
+                "mixer.out",
+                "feed_forward_norm",
+                "feed_forward.up",
+                "feed_forward.down",
+            )
+        }
         (q, k, v), (gate, up) = np.split(ours["mixer.qkv"], 3), np.split(ours["feed_forward.up"], 2)
         add(f"blk.{layer}.attn_norm", ours["mixer_norm"], "F32")
         add(f"blk.{layer}.ffn_norm", ours["feed_forward_norm"], "F32")
-        matrices = {"attn_q": adjacent_pairs(q), "attn_k": adjacent_pairs(k), "attn_v": v, "attn_output": ours["mixer.out"]}
-        for name, values in (matrices | {"ffn_gate": gate, "ffn_up": up, "ffn_down": ours["feed_forward.down"]}).items():
+        matrices = {
+            "attn_q": adjacent_pairs(q),
+            "attn_k": adjacent_pairs(k),
+            "attn_v": v,
+            "attn_output": ours["mixer.out"],
+        }
+        for name, values in (
+            matrices | {"ffn_gate": gate, "ffn_up": up, "ffn_down": ours["feed_forward.down"]}
+        ).items():
             add(f"blk.{layer}.{name}", values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -68,7 +92,9 @@ class Llama:
         ids = (ctypes.c_int32 * len(tokens))(*tokens)
         if llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(ids, len(tokens))):
             raise RuntimeError("llama_decode failed")
-        return int(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), [self._classes]).argmax())
+        return int(
+            np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), [self._classes]).argmax()
+        )
 
     def generate(self, prompt, count):
         """Greedy tokens and both rates, under the names that pocketlm gives them."""

@@ -28,7 +28,9 @@ class Corpus:
         self.name, self.work = path.name, work / path.name
         self.work.mkdir()
         for name, side in (("train", self.train), ("test", self.test)):
-            (self.work / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in side))
+            (self.work / f"{name}.jsonl").write_text(
+                "".join(json.dumps({"text": text}) + "\n" for text in side)
+            )
 
     def pocketlm(self, *options):
         """The result of `train`, with the test loss in nats per byte and the model's shape."""
@@ -42,7 +44,10 @@ class Corpus:
 
 
 def shape(result):
-    return "{layers} x {width}, vocabulary {vocab_size}".format(**result["config"]) + f", {result['epochs']:.1f} epochs"
+    return (
+        "{layers} x {width}, vocabulary {vocab_size}".format(**result["config"])
+        + f", {result['epochs']:.1f} epochs"
+    )
 
 
 def report_budgets(corpus, t0, seed):
@@ -54,7 +59,9 @@ def report_budgets(corpus, t0, seed):
 
 
 def report_others(corpora, t0, seed):
-    print_header("Nats per byte", "pocketlm in T0/3", "Prototype in T0", "Wall seconds beyond the budget", "Model")
+    print_header(
+        "Nats per byte", "pocketlm in T0/3", "Prototype in T0", "Wall seconds beyond the budget", "Model"
+    )
     for corpus in corpora:
         result = corpus.pocketlm("--time", t0 / 3, "--seed", seed)
         theirs = corpus.baseline(*baselines.train_prototype("\n".join(corpus.train), t0))
@@ -84,7 +91,9 @@ def main():
         corpus, *others = (Corpus(path, Path(work)) for path in (arguments.text, *arguments.other))
         corpus.pocketlm("--steps", 2)  # warms the kernel cache
         *trained, t0 = baselines.train_nanogpt("\n".join(corpus.train))
-        print(f"T0 = {t0:.1f} s, in which nanoGPT's recipe reaches {corpus.baseline(*trained):.4f} nats per byte.")
+        print(
+            f"T0 = {t0:.1f} s, in which nanoGPT's recipe reaches {corpus.baseline(*trained):.4f} nats per byte."
+        )
         report_budgets(corpus, t0, arguments.seed)
         report_others(others, t0, arguments.seed)
         report_ternary(corpus, arguments.ternary_steps, arguments.seed)

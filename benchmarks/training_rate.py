@@ -39,10 +39,14 @@ def rate(step, tokens):
 def steppers(shape, precision):
     run = build_run(shape | {"batch_size": BATCH, "steps": 10**9, "precision": precision})
     config, stream = run.model, np.random.default_rng(0).integers(1, run.model.vocab_size, 2**18)
-    trainer = Trainer(Backbone(config), NextToken(stream, 0, run, CPU), run.training, Machine.for_run(run.training, CPU))
+    trainer = Trainer(
+        Backbone(config), NextToken(stream, 0, run, CPU), run.training, Machine.for_run(run.training, CPU)
+    )
     steps = {"pocketlm": partial(next, trainer.steps())}
     for name in ("eager", "compiled"):
-        model = baselines.Hybrid(config.vocab_size, config.width, config.layer_mixers, config.settings_of("attention").heads)
+        model = baselines.Hybrid(
+            config.vocab_size, config.width, config.layer_mixers, config.settings_of("attention").heads
+        )
         assert sum(weight.numel() for weight in model.parameters()) == trainer.model.parameter_count()
         options = (BATCH, config.context, getattr(torch, precision), name == "compiled")
         steps[name] = partial(baselines.hybrid_stepper(model, torch.from_numpy(stream), *options), 1e-3)
@@ -55,17 +59,23 @@ def main():
     repeats = parser.parse_args().repeats
     keep_freed_memory()  # the peers gain from it too
     print_machine()
-    print_header("Model", "Products in", "pocketlm, tokens/s", "Eager", "Compiled", "Against eager", "Against compiled")
+    print_header(
+        "Model", "Products in", "pocketlm, tokens/s", "Eager", "Compiled", "Against eager", "Against compiled"
+    )
     for shape in SHAPES:
         for precision in ("float32", "bfloat16") if native_bfloat16(CPU) else ("float32",):
             torch.compiler.reset()
             steps = steppers(shape, precision)
             for step in [*steps.values()] * 2:
                 step()
-            rates = interleaved({name: partial(rate, step, BATCH * shape["context"]) for name, step in steps.items()}, repeats)
+            rates = interleaved(
+                {name: partial(rate, step, BATCH * shape["context"]) for name, step in steps.items()}, repeats
+            )
             ours, *peers = map(statistics.median, rates.values())
             name = "{layers} x {width}, context {context}".format(**shape)
-            print_row(name, precision, *map(spread, rates.values()), *(f"{ours / peer:.2f}x" for peer in peers))
+            print_row(
+                name, precision, *map(spread, rates.values()), *(f"{ours / peer:.2f}x" for peer in peers)
+            )
 
 
 if __name__ == "__main__":

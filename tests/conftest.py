@@ -14,7 +14,27 @@ from pocketlm.nn.weights import to_arrays
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
-WORDS = "the a red old quiet fox dog river house sees finds likes near under café naïve 雨 山 🙂".split()
+WORDS = [
+    "the",
+    "a",
+    "red",
+    "old",
+    "quiet",
+    "fox",
+    "dog",
+    "river",
+    "house",
+    "sees",
+    "finds",
+    "likes",
+    "near",
+    "under",
+    "café",
+    "naïve",
+    "雨",
+    "山",
+    "🙂",
+]
 
 
 def prose(words, seed=0):

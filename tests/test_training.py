@@ -1,9 +1,11 @@
+import itertools
 import json
 import logging
 import math
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import numpy as np
@@ -15,6 +17,7 @@ import pocketlm
 from pocketlm import DivergedError, PocketError
 from pocketlm.formats.reader import read_model
 from pocketlm.nn.devices import why_unavailable
+from pocketlm.training import loop
 from pocketlm.training.next_token import NextToken
 from pocketlm.training.optimizer import orthogonalise
 from pocketlm.training.session import Session
@@ -220,4 +223,18 @@ def test_a_model_trained_under_torch_compile_loads_without_it(corpus, tmp_path, 
     assert "torch.compile" in result["backend"]
     assert pocketlm.eval(tmp_path, corpus)["bits_per_byte"] == pytest.approx(
         result["bits_per_byte"], rel=1e-4
+    )
+
+
+def test_a_time_budget_bounds_the_time_in_steps(corpus, tmp_path, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 8))
+    result = pocketlm.train(corpus, tmp_path, time=5, set=TINY)
+    assert 4.5 < result["train_seconds"] == result["steps"] / 8 <= 5
+
+
+def test_a_small_text_ends_a_long_time_budget_early(tmp_path):
+    (tmp_path / "text").write_text(prose(200), encoding="utf-8")
+    assert pocketlm.train(tmp_path / "text", tmp_path / "model", time=10**6)["epochs"] == pytest.approx(
+        60, abs=1
     )

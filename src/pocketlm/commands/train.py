@@ -23,7 +23,7 @@ from ..config.overrides import (
 from ..config.training import RunConfig
 from ..data.batches import token_stream
 from ..data.documents import Paths, read_documents
-from ..data.split import hold_out
+from ..data.split import hold_out, sample
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import make_tokenizer
 from ..errors import PocketError
@@ -43,7 +43,15 @@ from ..training.run_folder import RunFolder
 from ..training.session import Session
 
 DEFAULT_SECONDS = 60.0
-_FREE_ON_RESUME = {*BUDGETS, "max_epochs", "checkpoint_seconds", "kernels", "compile", "precision"}
+_FREE_ON_RESUME = {
+    *BUDGETS,
+    "max_epochs",
+    "text_limit",
+    "checkpoint_seconds",
+    "kernels",
+    "compile",
+    "precision",
+}
 _FREE_ON_INIT = {"context", "dropout", "ternary"}
 
 log = logging.getLogger(__name__)
@@ -77,7 +85,10 @@ def _resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str,
     }
     given = {key: value for key, value in given.items() if key not in repeated}
     _refuse_changes(saved["settings"], given, _FREE_ON_RESUME, "leave it out, or start a new run with --init")
-    return layered(saved["settings"], {key: given[key] for key in _FREE_ON_RESUME & set(given)})
+    changes = {key: given[key] for key in _FREE_ON_RESUME & set(given)}
+    if any(changes[key] != saved["settings"][key] for key in BUDGETS if key in changes):
+        changes = {"text_limit": saved["asked"].get("text_limit")} | changes  # it was cut to the old budget
+    return layered(saved["settings"], changes)
 
 
 def _inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, Any]:
@@ -98,8 +109,9 @@ def _planned(
         if origin
         else make_tokenizer(draft.training.tokenizer, documents, planner.vocab_size())
     )
-    stream = token_stream(documents, tokenizer)
-    return tokenizer, stream, planner.run(tokenizer, len(stream) - 1)
+    limit = planner.text_limit(tokenizer)
+    stream = token_stream(sample(documents, limit), tokenizer)
+    return tokenizer, stream, planner.run(tokenizer, limit, len(stream) - 1)
 
 
 def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
@@ -117,6 +129,10 @@ def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
         model.context,
         trainer.machine.name,
     )
+    if run.training.text_limit:
+        log.info(
+            "Training on an even sample of up to %s characters (text_limit).", f"{run.training.text_limit:,}"
+        )
 
 
 def train(
@@ -186,7 +202,7 @@ def train(
         machine = Machine.for_run(draft.training, torch_device)
         if origin and saved:
             vocabulary, run = origin.tokenizer, build_run(settings)
-            stream = token_stream(corpus.train, vocabulary)
+            stream = token_stream(sample(corpus.train, run.training.text_limit), vocabulary)
         else:
             vocabulary, stream, run = _planned(settings, machine, corpus.train, origin)
         check_memory(run, machine)

@@ -17,6 +17,7 @@ class TrainingConfig(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     tokenizer: str = "bpe"
     valid_fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    text_limit: PositiveInt | None = None  # characters to train on, sampled across the corpus
     batch_size: Size = 8
     short_rows: Fraction = 0.0  # the share of the run that trains on shorter rows, and more of them
     optimizer: Literal["muon", "adamw"] = "muon"

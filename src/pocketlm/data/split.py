@@ -1,12 +1,14 @@
-"""Hold out validation text, before a tokenizer or a model sees anything."""
+"""Parts of a corpus: validation text, held out before anything is fitted, and even samples."""
 
 import bisect
 import itertools
+import math
 
 from ..errors import PocketError
 
 MIN_CHARACTERS = 64
 _PLACES = 8
+_STRETCH = 8192
 _SHORTEST_PIECE = 2048
 
 
@@ -50,3 +52,21 @@ def hold_out(documents: list[str], fraction: float | None = None) -> tuple[list[
         # Rejoined, so that the model doesn't learn that documents end at the cuts.
         train.append("".join([*kept, document[cursor:]]))
     return [document for document in train if document], valid
+
+
+def sample(documents: list[str], characters: int | None) -> list[str]:
+    """About `characters` from all over the corpus: whole documents, or stretches of the long ones."""
+    share = (characters or math.inf) / sum(map(len, documents))
+    if share >= 1:
+        return documents
+    sampled, owed = [], 0.0
+    for document in documents:
+        kept = []
+        for start in range(0, len(document), _STRETCH):
+            stretch = document[start : start + _STRETCH]
+            owed += share * len(stretch)
+            if owed > 0:
+                kept.append(stretch)
+                owed -= len(stretch)
+        sampled.append("".join(kept))
+    return [document for document in sampled if document]

@@ -11,21 +11,22 @@ import tokenizers
 
 from ..errors import PocketError
 from ..text import utf8
+from .split import sample
 from .tokenizer import END_OF_TEXT, Tokenizer, chunks, without_surrogates
 
 SMALLEST_VOCABULARY = 257
-_SAMPLE_CHARACTERS = 3_000_000  # more text barely changes a small vocabulary, and costs seconds
+_SAMPLE_CHARACTERS = 2_000_000  # more text barely changes a small vocabulary, and costs seconds
+_PIECE = 4096
 _SINGLE_BYTES = [bytes([byte]) for byte in range(256)]
 # The split that llama.cpp calls `qwen2`.
 SPLIT_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def sample(documents: list[str], characters: int = _SAMPLE_CHARACTERS) -> list[str]:
-    """Chunks from all over the corpus, about `characters` in all."""
-    pieces = [chunk for document in documents for chunk in chunks(document)]
-    stride = max(1.0, sum(map(len, documents)) / characters)
+def _training_text(documents: list[str]) -> list[str]:
+    """In short pieces, because merging is slow inside very long words, such as a genome on one line."""
+    texts = (chunk for document in sample(documents, _SAMPLE_CHARACTERS) for chunk in chunks(document))
     return [
-        without_surrogates(pieces[int(index * stride)]) for index in range(max(1, int(len(pieces) / stride)))
+        without_surrogates(text[at : at + _PIECE]) for text in texts for at in range(0, len(text), _PIECE)
     ]
 
 
@@ -139,9 +140,7 @@ class BpeTokenizer(Tokenizer):
             max_token_length=64,
             show_progress=False,
         )
-        # Merging is slow inside very long words, such as a genome on one line.
-        pieces = (text[at : at + 8192] for text in sample(documents) for at in range(0, len(text), 8192))
-        inner.train_from_iterator(pieces, trainer)
+        inner.train_from_iterator(_training_text(documents), trainer)
         return cls(inner.to_str().encode())
 
     def to_bytes(self) -> bytes:
@@ -182,7 +181,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, documents: list[str], vocab_size: int) -> Self:
-        texts, model = sample(documents), io.BytesIO()
+        texts, model = _training_text(documents), io.BytesIO()
         # Its trainer fails unless every character that it keeps has a place; the rest go as bytes.
         counts = Counter("".join(texts))
         room = vocab_size - SMALLEST_VOCABULARY - 2
@@ -190,9 +189,7 @@ class SentencePieceTokenizer(Tokenizer):
             raise PocketError(f"vocab_size {vocab_size} is too small for SentencePiece: give 300 or more")
         rare = {ord(character): " " for character, _ in counts.most_common()[room - 1 :]}
         _sentencepiece().SentencePieceTrainer.train(
-            sentence_iterator=(
-                text[at : at + 4096].translate(rare) for text in texts for at in range(0, len(text), 4096)
-            ),
+            sentence_iterator=(text.translate(rare) for text in texts),
             model_writer=model,
             model_type="bpe",
             vocab_size=vocab_size,
@@ -202,7 +199,7 @@ class SentencePieceTokenizer(Tokenizer):
             add_dummy_prefix=False,
             remove_extra_whitespaces=False,
             allow_whitespace_only_pieces=True,
-            max_sentence_length=4 * 4096,
+            max_sentence_length=4 * _PIECE,
             bos_id=-1,
             eos_id=1,
             minloglevel=2,

@@ -12,8 +12,8 @@ import torch
 from ..config.model import ModelConfig
 from ..config.overrides import build_run
 from ..config.training import RunConfig
+from ..data.split import sample
 from ..data.tokenizer import Tokenizer
-from ..data.tokenizer_kinds import sample
 from ..errors import PocketError
 from ..nn import Backbone
 from ..text import utf8
@@ -36,11 +36,12 @@ SIZES = [
     (768, 9),
     (1024, 12),
 ]
-MAX_EPOCHS = 60
-_WEIGHTS_A_TOKEN = 4  # at most, for each token of the corpus
+MAX_EPOCHS = 30
+_WEIGHTS_A_TOKEN = 10  # at most, for each token of the corpus
 _TOKEN_OVERHEAD = 165_000  # the rest of a token's cost, as a number of weights that cost the same
 _BYTES_A_TOKEN = 3  # a guess, for use before there is a tokenizer
-_ADJUSTABLE = ("vocab_size", "context")
+_ALWAYS_READ = 4_000_000  # characters; tokenizing them takes a second or two
+_ADJUSTABLE = ("vocab_size", "context", "text_limit")
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def draft(given: dict[str, Any]) -> RunConfig:
 
 
 def asked(given: dict[str, Any]) -> dict[str, Any]:
-    """The given values of the settings that a small text may cut down."""
+    """The given values of the settings that the size of the text or the budget may change."""
     return {key: given[key] for key in _ADJUSTABLE if key in given}
 
 
@@ -115,7 +116,7 @@ class Planner:
     def __init__(
         self, given: dict[str, Any], documents: list[str], speed: float | None, fine_tuning: bool
     ) -> None:
-        """`speed` comes from `measure_speed`. A budget of steps has none, so its plan never depends on timing."""
+        """`speed` comes from `measure_speed`. A budget of steps has none, and so ignores timing."""
         self._given, self._documents, self._speed, self._fine_tuning = given, documents, speed, fine_tuning
         self._training, self._bytes = (
             draft(given).training,
@@ -145,16 +146,28 @@ class Planner:
         return max((size for size in SIZES if fits(*size)), default=SIZES[0])
 
     def vocab_size(self) -> int:
-        """A larger vocabulary reads more text a step, but its rare tokens need text and its head needs time."""
+        """A larger vocabulary reads more text a step, but rare tokens need text and the head time."""
         if "vocab_size" in self._given:
             return draft(self._given).model.vocab_size
         if self._training.tokenizer == "char":
             return 2**15
         width, _ = self._size(self._bytes / _BYTES_A_TOKEN)
-        merges = min(math.sqrt(self._bytes), 14 * width * max(1, width / 256)) + _common_characters(
+        merges = min(0.075 * self._bytes**0.7, 22 * width * max(1, width / 256)) + _common_characters(
             self._documents
         )
         return min(2**15, 64 * math.ceil((256 + merges) / 64))
+
+    def text_limit(self, tokenizer: Tokenizer) -> int | None:
+        """Tokenizing much more than the budget can read once would only delay the start."""
+        if "text_limit" in self._given:
+            return self._training.text_limit
+        some = sample(self._documents, 100_000)
+        characters_a_token = sum(map(len, some)) / sum(map(len, tokenizer.encode_all(some)))
+        # By the budget's own size and not the given one, so that two shapes see the same text.
+        width, layers = self._size(math.inf)
+        readable = self._affordable_tokens(ModelConfig(width=width, layers=layers, vocab_size=len(tokenizer)))
+        limit = max(_ALWAYS_READ, round(2 * readable * characters_a_token))
+        return limit if limit < sum(map(len, self._documents)) else None
 
     def _rows(self, size: tuple[int, int], model: ModelConfig, corpus_tokens: int) -> dict[str, Any]:
         """These follow the budget and not the given shape, so that two shapes see the same batches."""
@@ -205,9 +218,9 @@ class Planner:
             "dropout": _clipped(0.08 * (repeats - 1.8), 0, 0.15),
         }
 
-    def run(self, tokenizer: Tokenizer, corpus_tokens: int) -> RunConfig:
+    def run(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> RunConfig:
         size = self._size(corpus_tokens)
-        settings = _shaped(self._given, *size) | {"vocab_size": len(tokenizer)}
+        settings = _shaped(self._given, *size) | {"vocab_size": len(tokenizer), "text_limit": text_limit}
         rows = self._rows(size, build_run(settings).model, corpus_tokens)
         settings = rows | settings | {"context": rows["context"]}
         chosen = self._optimisation(build_run(settings), corpus_tokens)

@@ -1,5 +1,6 @@
 """Everything around the steps of a language-model run: logging, validation, checkpoints and Ctrl-C."""
 
+import logging
 import math
 import signal
 import threading
@@ -27,6 +28,8 @@ from .run_folder import RunFolder
 
 _LOG_ROWS, _VALIDATIONS = 200, 8  # in a whole run
 _BEST = "best."
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -170,6 +173,15 @@ class Session:
             )
             save_folder(self._folder.path, self._run.model, self._tokenizer, self._best.weights)
             scores, kept_step = self._valid.likelihood(TorchEngine(trainer.model)).summary(), self._best.step
+        if (
+            self._run.training.time
+            and position.tokens
+            >= (self._run.training.max_epochs or math.inf) * trainer.objective.epoch_tokens
+        ):
+            log.info(
+                "Stopped early, after %g passes over the text (max_epochs): more text would help more.",
+                self._run.training.max_epochs,
+            )
         result = {
             "out": str(self._folder.path),
             "steps": position.steps,
