@@ -75,7 +75,7 @@ class Gpt(nn.Module):
 
 
 def train_nanogpt(text):
-    """nanoGPT's CPU recipe. Returns the model, its vocabulary, its context, and T0: the seconds in its steps."""
+    """nanoGPT's CPU recipe. Returns the model, its vocabulary and context, and T0: the seconds in steps."""
     steps, warmup, peak, floor = 2000, 100, 1e-3, 1e-4
     torch.manual_seed(0)
     vocabulary = Characters(text)

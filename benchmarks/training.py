@@ -91,9 +91,7 @@ def main():
         corpus, *others = (Corpus(path, Path(work)) for path in (arguments.text, *arguments.other))
         corpus.pocketlm("--steps", 2)  # warms the kernel cache
         *trained, t0 = baselines.train_nanogpt("\n".join(corpus.train))
-        print(
-            f"T0 = {t0:.1f} s, in which nanoGPT's recipe reaches {corpus.baseline(*trained):.4f} nats per byte."
-        )
+        print(f"T0 = {t0:.1f} s, in which nanoGPT reaches {corpus.baseline(*trained):.4f} nats per byte.")
         report_budgets(corpus, t0, arguments.seed)
         report_others(others, t0, arguments.seed)
         report_ternary(corpus, arguments.ternary_steps, arguments.seed)

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import torch
@@ -14,27 +15,9 @@ from pocketlm.nn.weights import to_arrays
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
-WORDS = [
-    "the",
-    "a",
-    "red",
-    "old",
-    "quiet",
-    "fox",
-    "dog",
-    "river",
-    "house",
-    "sees",
-    "finds",
-    "likes",
-    "near",
-    "under",
-    "café",
-    "naïve",
-    "雨",
-    "山",
-    "🙂",
-]
+WORDS = re.findall(
+    r"\S+", "the a red old quiet fox dog river house sees finds likes near under café naïve 雨 山 🙂"
+)
 
 
 def prose(words, seed=0):

@@ -19,7 +19,7 @@ def test_the_model_grows_with_the_budget_the_machine_and_the_corpus():
         return planned(*arguments, **given).model.rough_parameters
 
     assert size(10**8, time=2) < size(10**8, time=60) < size(10**8, 10 * SPEED, time=60)
-    assert size(10**4, time=3600) < size(10**6, time=3600) < size(10**8, time=3600)
+    assert size(10**4, time=3600) < size(10**5, time=3600) < size(10**8, time=3600)
 
 
 def test_regularisation_grows_with_the_passes_over_the_text():

@@ -1,4 +1,4 @@
-"""The runtime's own kernels against NumPy. This file imports no PyTorch: test_instruction_sets.py reruns it."""
+"""The runtime's own kernels against NumPy. test_instruction_sets.py reruns these on other targets."""
 
 import os
 

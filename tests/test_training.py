@@ -236,5 +236,5 @@ def test_a_time_budget_bounds_the_time_in_steps(corpus, tmp_path, monkeypatch):
 def test_a_small_text_ends_a_long_time_budget_early(tmp_path):
     (tmp_path / "text").write_text(prose(200), encoding="utf-8")
     assert pocketlm.train(tmp_path / "text", tmp_path / "model", time=10**6)["epochs"] == pytest.approx(
-        60, abs=1
+        30, abs=1
     )

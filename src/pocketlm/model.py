@@ -44,7 +44,7 @@ class Model:
         self.engine = _engine(stored, checked_threads(threads), device)
 
     def stream(self, prompt: str = "", *, stop: str | Sequence[str] = (), **sampling: Any) -> Generation:
-        """The continuation, piece by piece. Keywords: max_tokens, temperature, top_k, top_p, seed, ignore_eos."""
+        """The continuation in pieces. Takes max_tokens, temperature, top_k, top_p, seed, ignore_eos."""
         settings = Sampling.parse(sampling | {"stop": [stop] if isinstance(stop, str) else stop})
         return Generation(self.engine, self.tokenizer, self.config.context, prompt, settings)
 

@@ -25,7 +25,8 @@ def demo(
         return
     model = shlex.quote(result["out"])
     print(
-        f"\n{result['steps']:,} steps reached {result['bits_per_byte']:.2f} bits per byte on held-out text. A sample:\n\n"
+        f"\n{result['steps']:,} steps reached {result['bits_per_byte']:.2f} bits per byte on held-out text. "
+        "A sample:\n\n"
         f"{result['sample']}\n\n"
         "Try next:\n"
         f'  pocketlm generate {model} --prompt "A class is"\n'

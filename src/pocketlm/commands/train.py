@@ -28,6 +28,7 @@ from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import make_tokenizer
 from ..errors import PocketError
 from ..evaluation.rolling import RollingText
+from ..formats.files import Tensors
 from ..formats.reader import read_model
 from ..formats.stored import StoredModel
 from ..model import checked_threads
@@ -117,14 +118,14 @@ def _planned(
 def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
     model = run.model
     log.info(
-        "%s %s parameters in %d layers (%s) of width %d; %s tokenizer with %d tokens; batches of %d x %d; %s.",
+        "%s %s parameters in %d layers (%s) of width %d; %d %s tokens; batches of %d x %d; %s.",
         f"{trainer.model.parameter_count():,}",
         "ternary and float" if model.ternary else "float",
         model.layers,
         ", ".join(model.mixer),
         model.width,
-        tokenizer.kind,
         len(tokenizer),
+        tokenizer.kind,
         run.training.batch_size,
         model.context,
         trainer.machine.name,
@@ -174,7 +175,8 @@ def train(
     folder, torch_device = RunFolder(Path(out)), choose_device(device)
     folder.check(resume, overwrite)
 
-    origin, tensors, saved, settings = None, {}, None, given
+    tensors: Tensors = {}
+    origin, saved, settings = None, None, given
     if resume:
         tensors, saved = folder.read_checkpoint()
         origin = read_model(folder.path)

@@ -19,7 +19,8 @@ def as_paths(paths: Paths) -> list[Path]:
 
 
 def read_documents(paths: Paths, text_field: str = "text", encoding: str | None = None) -> list[str]:
-    sources, documents, size = as_paths(paths), [], 0
+    sources, size = as_paths(paths), 0
+    documents: list[str] = []
     if not sources:
         raise PocketError("no data: name a text file, a JSONL file or a folder")
     for source in sources:

@@ -19,7 +19,10 @@ _SAMPLE_CHARACTERS = 2_000_000  # more text barely changes a small vocabulary, a
 _PIECE = 4096
 _SINGLE_BYTES = [bytes([byte]) for byte in range(256)]
 # The split that llama.cpp calls `qwen2`.
-SPLIT_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _training_text(documents: list[str]) -> list[str]:
@@ -119,7 +122,10 @@ class BpeTokenizer(Tokenizer):
     def _without_added_space(part: dict[str, Any]) -> dict[str, Any]:
         if part.get("type") == "Prepend":
             return {"type": "Sequence", "normalizers": []}
-        changes = {"ByteLevel": {"add_prefix_space": False}, "Metaspace": {"prepend_scheme": "never"}}
+        changes: dict[str, dict[str, Any]] = {
+            "ByteLevel": {"add_prefix_space": False},
+            "Metaspace": {"prepend_scheme": "never"},
+        }
         return part | changes.get(str(part.get("type")), {})
 
     @classmethod
@@ -225,7 +231,8 @@ def parse_tokenizer(kind: str, content: bytes, source: Path) -> Tokenizer:
         raise
     except Exception as error:  # the libraries raise bare Exception
         raise PocketError(
-            f"{source} is not a usable {kind} tokenizer ({error}): give a tokenizer.json or a SentencePiece .model"
+            f"{source} is not a usable {kind} tokenizer ({error}): "
+            "give a tokenizer.json or a SentencePiece .model"
         ) from None
 
 

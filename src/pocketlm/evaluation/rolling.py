@@ -19,7 +19,7 @@ _WINDOWS_AT_ONCE = 64
 
 class Scorer(Protocol):
     def score(self, windows: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For every token of each window but its first: the loss in nats, and whether it was the likeliest."""
+        """For each window's tokens but the first: the loss in nats, and whether each was the likeliest."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _checksum(tensors: Tensors, header: str) -> str:
     for name in sorted(tensors):
         tensor = tensors[name]
         value = zlib.crc32(
-            tensor.reshape(-1), zlib.crc32(f"{name} {tensor.dtype} {tensor.shape}".encode(), value)
+            tensor.reshape(-1).data, zlib.crc32(f"{name} {tensor.dtype} {tensor.shape}".encode(), value)
         )
     return f"{value:08x}"
 

@@ -56,7 +56,7 @@ class Layout:
         return cls.packed(lengths.new_zeros((len(lengths), time), dtype=torch.bool), lengths)
 
     def before(self, index: Tensor) -> Tensor:
-        """The predecessors of tokens. -1, -2, ... count back into the incoming state; far below is nothing."""
+        """Tokens' predecessors. -1, -2, ... count back into the incoming state; far below is nothing."""
         return torch.where(index >= 0, self.parent.gather(1, index.clamp(min=0)), index - 1)
 
     def tail(self, count: int) -> Tensor:

@@ -74,7 +74,7 @@ def rotate(
     base: float | None,
     eps: float,
 ) -> Tensor:
-    """Normalise each query and key if there are `gains`, and rotate it by its position if there is a `base`."""
+    """Normalise each query and key if there are `gains`, and rotate it if there is a `base`."""
     _require(qkv.shape[:-1] == layout.depth.shape, "the input and its layout")
     if seen is None and _fuses(qkv, gains):
         return fused.Rotate.apply(qkv.contiguous(), gains, heads, layout.depth.contiguous(), base, float(eps))

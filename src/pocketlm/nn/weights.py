@@ -35,7 +35,7 @@ def load_weights(model: Backbone, stored: StoredModel) -> None:
     except RuntimeError as error:
         raise damaged(stored.path, str(error).splitlines()[1].strip()) from None
     if stored.packed:
-        # Rounding takes its scale from the mean magnitude, zeros included: undo that, or it would shrink the weights.
+        # Rounding scales by the mean magnitude, zeros included, and would shrink the weights again.
         for layer in _bit_linears(model).values():
             for part in layer.weight.data.split(list(layer.parts)):
                 part /= (part != 0).float().mean().clamp(min=1e-8)

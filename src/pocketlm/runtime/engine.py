@@ -37,12 +37,12 @@ class Engine(ABC):
         self._lock = threading.Lock()
 
     def score(self, windows: list[np.ndarray]) -> Scores:
-        """For every token of each window but its first: the loss in nats, and whether it was the likeliest."""
+        """For each window's tokens but the first: the loss in nats, and whether each was the likeliest."""
         with self._lock:
             return self._score(windows)
 
     def extend(self, window: np.ndarray, draws: np.ndarray, sampling: Sampling) -> list[int]:
-        """Sample a token for each draw, or until the end token. A window that goes on from the last is not reread."""
+        """Sample a token for each draw, or until the end token. Tokens already seen are not reread."""
         with self._lock:
             tape, count = self._tape, len(draws)
             resumed = len(window) > 1 and tape.leads_into(window)

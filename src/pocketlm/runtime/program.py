@@ -30,7 +30,7 @@ class Program:
         return joined
 
     def link(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Compile or load the kernels. Returns all calls' words, where each call starts, and where ROWS goes."""
+        """Compile or load the kernels. Returns the calls' words, where each starts, and where ROWS goes."""
         if self._linked is None:
             words, starts, slots = bytearray(), [], []
             for kernel, arguments in self._calls:

@@ -70,6 +70,6 @@ def check_memory(run: RunConfig, machine: Machine) -> None:
     )
     if needed > available:
         raise PocketError(
-            f"this run needs over {needed / 2**30:,.0f} GiB of memory, and there are {available / 2**30:,.0f}: "
+            f"this run needs over {needed / 2**30:,.0f} GiB of memory, out of {available / 2**30:,.0f}: "
             "lower width, layers, context or batch_size"
         )

@@ -29,7 +29,7 @@ class NextToken:
         self._plain: dict[int, Layout] = {}
 
     def _row_length(self, progress: float) -> int:
-        """Short rows attend faster and mix more places into a batch; the end of the run learns the full context."""
+        """Short rows attend faster and mix more places into a batch; the full context comes last."""
         length = self._context
         while progress < self._config.short_rows and length % 2 == 0 and length // 2 >= _SHORT_ROW:
             length //= 2

@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def _deferred_stop() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM only asks to stop, so that the step in flight ends whole."""
-    asked, before = threading.Event(), {}
+    asked = threading.Event()
+    before: dict[int, Any] = {}
 
     def restore() -> None:
         for number, handler in before.items():
@@ -138,7 +139,7 @@ class Session:
                         **row, loss=sum(losses) / len(losses), learning_rate=trainer.learning_rate()
                     )
                     losses = []
-                # Before a second pass over the text there is no overfitting to watch for, only a curve to draw.
+                # Until the text repeats there is no overfitting to watch for, only a curve to draw.
                 repeating = position.tokens > trainer.objective.epoch_tokens
                 affordable = position.seconds - validated_at > max(10.0, 50 * validation_cost)
                 if int(before * _VALIDATIONS) < int(progress * _VALIDATIONS) < _VALIDATIONS and (

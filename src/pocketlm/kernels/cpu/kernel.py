@@ -102,7 +102,7 @@ class Kernel:
         self._compiled: dict[tuple[Any, ...], tuple[Any, struct.Struct]] = {}
 
     def bind(self, *arguments: Any) -> bytes:
-        """One call as 64-bit words: the entry's address, then the arguments. The caller keeps arrays alive."""
+        """One call as 64-bit words: the entry's address, then the arguments. Keep the arrays alive."""
         kinds, words = [], []
         for argument in arguments:
             kind = type(argument)

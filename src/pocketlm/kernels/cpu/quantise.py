@@ -43,7 +43,7 @@ def round_weights(team: Team, weight: Pointer, out: Pointer, count: int) -> None
 
 
 def ternarise(weight: np.ndarray, parts: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Stacked float32 matrices as trits and a scale for each row, rounded by the kernel that training uses."""
+    """Stacked float32 matrices as trits and a scale for each row, rounded by training's own kernel."""
     rounded = np.array(weight, np.float32, order="C")
     matrices = np.split(rounded, np.cumsum(parts)[:-1])
     for matrix in matrices:

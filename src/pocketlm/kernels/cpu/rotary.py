@@ -26,7 +26,7 @@ def rotation_table(positions: int, size: int, base: float) -> np.ndarray:
 
 
 @inline
-def _inverse_rms(head: Pointer, size: int, eps: float) -> float:
+def _inverse_rms(head: Pointer, size: int, eps: float) -> np.float32:
     return np.float32(1) / math.sqrt(dot(head, head, size) / np.float32(size) + eps)
 
 

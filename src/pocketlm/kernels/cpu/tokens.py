@@ -39,7 +39,7 @@ def advance(team: Team, position: Pointer, x: Pointer, last: Pointer, rows: int,
 
 @helper
 def _keep_likeliest(weights: Pointer, count: int, wanted: float, by_mass: bool) -> float:
-    """Keep the fewest top weights that reach `wanted`, in number or in mass, with their ties. Returns their mass.
+    """Keep the fewest top weights that reach `wanted` in number or mass, and ties. Returns their mass.
 
     It bisects on the smallest weight kept, which takes a few dozen vector passes where a sort takes far more.
     """

@@ -220,7 +220,7 @@ def where_less(_typing: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
 
 @intrinsic
 def uniform(_typing: Any, seed: Any, index: Any) -> Any:
-    """Numbers in [0, 1) hashed from a seed and the indices from `index` on, so a backward pass can redraw them."""
+    """Numbers in [0, 1) hashed from a seed and the indices from `index` on, so that they can be redrawn."""
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> ir.Value:
         key, start = (broadcast(builder, builder.trunc(value, I32)) for value in values)
