@@ -22,6 +22,7 @@ from numba import types
 from numba.core import config
 from numba.extending import intrinsic
 
+from .target import INTEGER_DOT
 from .vector import I64, Pointer
 
 Team = tuple[int, int]  # this thread's number, and how many there are
@@ -39,7 +40,7 @@ def cache_folder() -> Path:
     """Numba notices changes to a function's own file only, so the folder is named after all of ours."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = Path(config.CACHE_DIR) if config.CACHE_DIR else platformdirs.user_cache_path("pocketlm")
-    return root / f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
+    return root / f"{INTEGER_DOT}-{hashlib.sha256(sources).hexdigest()[:16]}"
 
 
 @functools.cache

@@ -11,7 +11,7 @@ The same product serves int8 matrices: the four fields are then the base-4 digit
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -45,6 +45,8 @@ _PAIRWISE = INTEGER_DOT in ("avx2", "avx512")
 _TILE_TOKENS = 4 if LANES == 16 else 2
 _PAIRWISE_STEPS = 32  # int16 holds 32 sums of two products of at most 3 * 127
 _PREFETCH_BYTES = 2048
+# As assembly, because LLVM refuses the intrinsic unless it recognises the CPU.
+_SDOT = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
 ROW_HEADER = 16  # floats before a quantised row: its scale and its sum
 
 
@@ -97,11 +99,13 @@ def _add_dots(builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Valu
         name = "avx512.pmaddubs.w.512" if LANES == 16 else "avx2.pmadd.ub.sw"
         return builder.add(sums, call(builder, f"llvm.x86.{name}", _SHORTS, codes, x))
     if INTEGER_DOT == "neon-dot":
+        binding.initialize_native_asmparser()
         halves = []
         for start in (0, 4):
             part = _lanes(builder, sums, range(start, start + 4))
             operands = [_lanes(builder, operand, range(4 * start, 4 * start + 16)) for operand in (codes, x)]
-            halves.append(call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", part.type, part, *operands))
+            kind = ir.FunctionType(part.type, [value.type for value in (part, *operands)])
+            halves.append(builder.asm(kind, _SDOT, "=w,0,w,w", [part, *operands], side_effect=False))
         return _lanes(builder, halves[0], range(8), halves[1])
     # Each 16-bit half of a lane holds two bytes: multiply the low ones and the high ones.
     codes, x, eight = builder.bitcast(codes, _SHORTS), builder.bitcast(x, _SHORTS), constant(_SHORTS, 8)
