@@ -107,3 +107,12 @@ def test_an_epoch_visits_every_token_once_and_the_next_in_another_order():
     assert sorted(first[:, 1:].ravel()) == sorted(second[:, 1:].ravel()) == list(range(120))
     assert ((first[:, :-1] + 1) % 120 == first[:, 1:]).all()
     assert not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "content", [b'{"text": "a"}\n{"text": "b"}', b'[\n {"text": "a"},\n {"text": "b"}\n]']
+)
+def test_a_json_file_of_records_is_not_read_as_syntax(content, tmp_path):
+    path = written(tmp_path, "rows.json", content)
+    assert read_documents(path) == ["a", "b"]
+    assert read_documents(path, text_field="other") == [content.decode()]

@@ -54,3 +54,9 @@ def test_a_score_does_not_depend_on_the_batch():
 
 def test_the_empty_text_is_certain(float_model):
     assert pocketlm.load(float_model).score("") == 0
+
+
+def test_a_model_that_ties_everything_is_not_always_right(tmp_path):
+    model = random_model()
+    model.norm.weight.data.zero_()
+    assert pocketlm.load(saved(model, tmp_path)).likelihood(["abc\0"]).hits == 1

@@ -19,7 +19,7 @@ LAYERS = [
     "data",
     "config",
 ]
-LAYERS += ["progress", "text", "errors"]
+LAYERS += ["progress", "threads", "text", "errors"]
 
 
 def test_imports_point_down():

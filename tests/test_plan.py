@@ -3,6 +3,7 @@
 import pytest
 from conftest import prose
 
+from pocketlm.config.overrides import run_settings
 from pocketlm.data.split import sample
 from pocketlm.data.tokenizer_kinds import ByteTokenizer
 from pocketlm.training import plan
@@ -23,10 +24,10 @@ def test_the_model_grows_with_the_budget_the_machine_and_the_corpus():
 
 
 def test_regularisation_grows_with_the_passes_over_the_text():
-    once, often = (planned(tokens, time=60).training for tokens in (10**8, 10**5))
-    assert once.token_dropout == once.dropout == 0 < min(often.token_dropout, often.dropout)
-    assert once.weight_decay < often.weight_decay
-    assert often.keep_best and often.max_epochs
+    once, often = (run_settings(planned(tokens, time=60)) for tokens in (10**8, 10**5))
+    assert once["token_dropout"] == once["dropout"] == 0 < min(often["token_dropout"], often["dropout"])
+    assert once["weight_decay"] < often["weight_decay"]
+    assert often["keep_best"] and often["max_epochs"]
 
 
 def test_a_budget_of_steps_needs_no_timing_and_two_shapes_get_the_same_batches():

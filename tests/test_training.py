@@ -228,8 +228,10 @@ def test_a_model_trained_under_torch_compile_loads_without_it(corpus, tmp_path, 
 
 def test_a_time_budget_bounds_the_time_in_steps(corpus, tmp_path, monkeypatch):
     ticks = itertools.count()
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 8))
-    result = pocketlm.train(corpus, tmp_path, time=5, set=TINY)
+    monkeypatch.setattr(
+        loop, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 8, process_time=float)
+    )
+    result = pocketlm.train(corpus, tmp_path, time=5, set=TINY, threads=1)
     assert 4.5 < result["train_seconds"] == result["steps"] / 8 <= 5
 
 
@@ -238,3 +240,9 @@ def test_a_small_text_ends_a_long_time_budget_early(tmp_path):
     assert pocketlm.train(tmp_path / "text", tmp_path / "model", time=10**6)["epochs"] == pytest.approx(
         30, abs=1
     )
+
+
+def test_the_data_folder_can_hold_the_model(corpus, tmp_path):
+    (tmp_path / "text").write_bytes(corpus.read_bytes())
+    train(tmp_path, tmp_path, 2)
+    assert train(tmp_path, tmp_path, 4, resume=True)["steps"] == 4

@@ -13,14 +13,9 @@ from .formats.stored import StoredModel
 from .runtime.engine import CompiledEngine, Engine, SteppedEngine
 from .runtime.generation import Generation
 from .runtime.sampling import Sampling
+from .threads import checked_threads
 
 log = logging.getLogger(__name__)
-
-
-def checked_threads(threads: int | None) -> int | None:
-    if threads is not None and not 1 <= threads <= 1024:
-        raise PocketError(f"threads is {threads}: give a number from 1 to 1024")
-    return threads
 
 
 def _engine(stored: StoredModel, threads: int | None, device: str) -> Engine:

@@ -39,7 +39,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             ) from None
         text = "\0"
     if "\0" in text:
-        raise NotTextError(f"{path} is a binary file: give plain text or JSONL")
+        raise NotTextError(f"{path} is a binary file: give a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -28,6 +29,23 @@ for command in (
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("pocketlm", version("pocketlm"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _run() -> int:
     try:
         return app(prog_name="pocketlm", standalone_mode=False) or 0
@@ -42,7 +60,7 @@ def _run() -> int:
             raise
         if len(sys.argv) == 1:
             return 2  # the help has been shown
-        message, status = f"{error.format_message()} See --help.", 2
+        message, status = f"{error.format_message().rstrip('.')}; see --help", 2
     print("error:", " ".join(message.splitlines()), file=sys.stderr)
     return status
 

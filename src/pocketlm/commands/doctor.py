@@ -21,7 +21,8 @@ from ..nn import Backbone
 from ..nn.devices import why_unavailable
 from ..nn.engine import TorchEngine
 from ..nn.weights import to_arrays
-from ..runtime.engine import CompiledEngine, usable_threads
+from ..runtime.engine import CompiledEngine
+from ..threads import usable_threads
 from ..training.machine import Machine, native_bfloat16
 
 _TOKENS = np.arange(40) * 37 % 257

@@ -1,8 +1,10 @@
 """`inspect`."""
 
+import logging
 import os
 from typing import Any
 
+from ..errors import PocketError
 from ..formats.files import parse_record, read_bytes
 from ..formats.folder import RUN_FORMAT, RUN_RECORD, RUN_VERSION, WEIGHTS
 from ..formats.reader import read_model
@@ -15,7 +17,10 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
     fixed = {"positions"} if stored.config.added_positions == "sinusoidal" else set()
     record, run = stored.path / RUN_RECORD, None
     if not stored.packed and record.exists():
-        run = parse_record(read_bytes(record), record, RUN_FORMAT, RUN_VERSION)
+        try:
+            run = parse_record(read_bytes(record), record, RUN_FORMAT, RUN_VERSION)
+        except PocketError as error:
+            logging.getLogger(__name__).warning("The model is whole, but %s", error)
     return {
         "path": str(stored.path),
         "format": "packed" if stored.packed else "folder",

@@ -31,11 +31,11 @@ from ..evaluation.rolling import RollingText
 from ..formats.files import Tensors
 from ..formats.reader import read_model
 from ..formats.stored import StoredModel
-from ..model import checked_threads
 from ..nn import Backbone
 from ..nn.devices import choose_device, thread_count
 from ..nn.weights import load_weights
 from ..text import utf8
+from ..threads import checked_threads
 from ..training import plan
 from ..training.loop import Trainer
 from ..training.machine import Machine, check_memory, keep_freed_memory
@@ -85,7 +85,9 @@ def _resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str,
         key for key in ("vocab_size", "context") if key in given and given[key] == saved["asked"].get(key)
     }
     given = {key: value for key, value in given.items() if key not in repeated}
-    _refuse_changes(saved["settings"], given, _FREE_ON_RESUME, "leave it out, or start a new run with --init")
+    _refuse_changes(
+        saved["settings"], given, _FREE_ON_RESUME, "leave it out, or start a new run in another --out"
+    )
     changes = {key: given[key] for key in _FREE_ON_RESUME & set(given)}
     if any(changes[key] != saved["settings"][key] for key in BUDGETS if key in changes):
         changes = {"text_limit": saved["asked"].get("text_limit")} | changes  # it was cut to the old budget
@@ -120,7 +122,7 @@ def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
     log.info(
         "%s %s parameters in %d layers (%s) of width %d; %d %s tokens; batches of %d x %d; %s.",
         f"{trainer.model.parameter_count():,}",
-        "ternary and float" if model.ternary else "float",
+        "mostly ternary" if model.ternary else "float",
         model.layers,
         ", ".join(model.mixer),
         model.width,
@@ -201,7 +203,7 @@ def train(
 
     keep_freed_memory()
     with thread_count(checked_threads(threads)), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        machine = Machine.for_run(draft.training, torch_device)
+        machine = Machine.for_run(draft.training, torch_device, threads)
         if origin and saved:
             vocabulary, run = origin.tokenizer, build_run(settings)
             stream = token_stream(sample(corpus.train, run.training.text_limit), vocabulary)

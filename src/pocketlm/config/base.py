@@ -1,5 +1,6 @@
 """What all settings share: unknown keys are refused, and every fault is one line that names its key."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -9,6 +10,10 @@ from ..errors import PocketError
 
 Size = Annotated[int, Field(ge=1, le=65_536)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, 1))
 
 
 class Settings(BaseModel):
@@ -27,9 +32,16 @@ class Settings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             fault = error.errors()[0]
-            key, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+            key, reason = (
+                ".".join(part for part in fault["loc"] if isinstance(part, str)),
+                fault["msg"].removeprefix("Value error, "),
+            )
             if fault["type"] == "missing":
                 raise PocketError(f"setting {key} is missing") from None
+            if fault["type"] == "extra_forbidden":
+                raise PocketError(
+                    f"unknown setting {key!r}{suggestion(key, list(cls.model_fields))}"
+                ) from None
             if not key:
                 raise PocketError(reason) from None
             raise PocketError(

@@ -1,6 +1,5 @@
 """The mixers' settings, and the registry that names them."""
 
-import difflib
 import pkgutil
 import runpy
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat
 
 from ..errors import PocketError
-from .base import Settings, Size
+from .base import Settings, Size, suggestion
 
 ENTRY_POINT_GROUP = "pocketlm.mixers"
 
@@ -123,7 +122,3 @@ def mixer_entry(name: str) -> MixerEntry:
             "or pass the file that defines it with --plugin"
         )
     return _registry[name]
-
-
-def suggestion(word: str, known: list[str]) -> str:
-    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, 1))

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import PocketError
 from ..text import read_text
-from .mixers import mixer_entry, suggestion
+from .base import suggestion
+from .mixers import mixer_entry
 from .model import ModelConfig
 from .presets import PRESETS
 from .training import RunConfig, TrainingConfig
@@ -91,9 +92,15 @@ def build_run(values: Mapping[str, Any]) -> RunConfig:
     known, mixer_keys = _known_keys(values), _mixer_keys(values)
     for key in values:
         if key not in known:
+            hint = suggestion(key, known)
             raise PocketError(
-                f"unknown setting {key!r}{suggestion(key, known)} for a model of {' and '.join(mixer_keys)} "
-                "layers; docs/settings.md lists them all"
+                f"unknown setting {key!r}{hint} for a model of {' and '.join(mixer_keys)} "
+                "layers; "
+                + (
+                    "check its spelling"
+                    if hint
+                    else f"choose from {', '.join(sorted({name for name in known if '.' not in name}))}"
+                )
             )
     mixers = {
         name: {key: values[form] for key in keys for form in (key, f"{name}.{key}") if form in values}

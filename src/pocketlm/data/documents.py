@@ -3,13 +3,18 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..errors import PocketError
 from ..text import MAX_TEXT_BYTES, NotTextError, read_text
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_MODEL_FILE = re.compile(r"(config|run)\.json|metrics\.jsonl|tokenizer\..*|.*\.safetensors")
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +48,9 @@ def _read_source(source: Path, text_field: str, encoding: str | None) -> Iterato
         yield from _read_file(source, text_field, encoding)
         return
     for folder, subfolders, names in os.walk(source):
-        # Models kept beside the text are not part of it.
-        subfolders[:] = sorted(
-            name
-            for name in subfolders
-            if name[0] != "." and not Path(folder, name, "model.safetensors").exists()
-        )
+        subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
+        if "model.safetensors" in names:  # a model kept beside the text is not part of it
+            names = [name for name in names if not _MODEL_FILE.fullmatch(name)]
         for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
             try:
                 yield from _read_file(path, text_field, encoding) if path.is_file() else ()
@@ -57,24 +59,52 @@ def _read_source(source: Path, text_field: str, encoding: str | None) -> Iterato
 
 
 def _read_file(path: Path, text_field: str, encoding: str | None) -> Iterator[str]:
-    text = read_text(path, encoding)
-    if not path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
+    text, name = read_text(path, encoding), path.name.lower().removesuffix(".gz")
+    if name.endswith(".json") and (records := _records_in_json(text, text_field)):
+        for number, record in enumerate(records, 1):
+            yield _field_of(record, text_field, f"{path}, record {number}")
+    elif name.endswith((".jsonl", ".ndjson")) or (
+        name.endswith(".json") and _starts_with_record(text, text_field)
+    ):
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                place = f"{path}, line {number}"
+                yield _field_of(_parsed(line, place), text_field, place)
+    else:
         yield text
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield _field_of(line, text_field, f"{path}, line {number}")
 
 
-def _field_of(line: str, text_field: str, place: str) -> str:
+def _key_of(record: Any, text_field: str) -> str | None:
+    keys = list(record) if isinstance(record, dict) else []
+    return text_field if text_field in keys else {key.lower(): key for key in keys}.get(text_field.lower())
+
+
+def _records_in_json(text: str, text_field: str) -> list[Any]:
+    with suppress(PocketError):
+        value = _parsed(text, "")
+        if isinstance(value, list) and value and _key_of(value[0], text_field):
+            return value
+    return []
+
+
+def _starts_with_record(text: str, text_field: str) -> bool:
+    with suppress(PocketError):
+        return _key_of(_parsed(text.lstrip().partition("\n")[0], ""), text_field) is not None
+    return False
+
+
+def _parsed(line: str, place: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "nested too deeply")
         raise PocketError(f"{place}: not JSON ({reason}); each line must be one object") from None
+
+
+def _field_of(record: Any, text_field: str, place: str) -> str:
     if not isinstance(record, dict):
         raise PocketError(f'{place}: not an object; write each line as {{"{text_field}": "..."}}')
-    key = text_field if text_field in record else {key.lower(): key for key in record}.get(text_field.lower())
+    key = _key_of(record, text_field)
     if key is None:
         fields = ", ".join(map(repr, list(record)[:8])) or "none"
         raise PocketError(f"{place}: no field {text_field!r} (it has {fields}); name one with --text-field")

@@ -42,7 +42,7 @@ def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise damaged(path, error.strerror) from None
+        raise PocketError(f"cannot read {path}: {error.strerror}; restore it from a copy") from None
 
 
 def json_bytes(record: Mapping[str, Any]) -> bytes:

@@ -1,7 +1,7 @@
 """Engines run a model over a window of tokens. The compiled one keeps the whole token loop out of Python."""
 
-import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from typing import Protocol
 
@@ -12,20 +12,14 @@ from ..formats.stored import StoredModel
 from ..kernels.cpu import activations, loss, tokens
 from ..kernels.cpu.launch import run_on_threads
 from ..kernels.cpu.target import INTEGER_DOT
+from ..threads import ThreadGovernor, usable_threads
 from .builder import CHUNK, Builder
 from .program import ROWS, Program
 from .sampling import Sampling, Tape
 
 _WEIGHT_BYTES_A_THREAD = 2**19  # with less to read for a token, a thread costs more in barriers than it saves
-_MOST_THREADS_UNASKED = 8
 
 Scores = list[tuple[np.ndarray, np.ndarray]]
-
-
-def usable_threads(wanted: int | None) -> int:
-    """Threads spin while they wait for each other, so there are never more than there are cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, wanted or _MOST_THREADS_UNASKED)
 
 
 class Engine(ABC):
@@ -92,6 +86,7 @@ class CompiledEngine(Engine):
         outputs = (self._nats, None, self._hits, ROWS, config.vocab_size)
         builder.program.add(loss.cross_entropy, self._logits, self._targets, *outputs)
         self._step_threads = max(1, min(builder.threads, builder.weight_bytes // _WEIGHT_BYTES_A_THREAD))
+        self._governor = None if threads else ThreadGovernor(self._step_threads)
 
     def _add_body(self) -> np.ndarray:
         builder, config = self._builder, self._builder.config
@@ -158,7 +153,11 @@ class CompiledEngine(Engine):
             step.run((unread - 1) % CHUNK + 1, self._builder.threads)
             count -= 1
         if count and not stop[0]:
+            wall, cpu = time.perf_counter(), time.process_time()
             step.run(1, self._step_threads, count, stop)
+            if self._governor:
+                self._governor.record(time.perf_counter() - wall, time.process_time() - cpu, count)
+                self._step_threads = self._governor.threads
 
 
 class Stepper(Protocol):

@@ -39,12 +39,8 @@ class Trainer:
     def __init__(
         self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine
     ) -> None:
-        self.model, self.objective, self.config, self.machine = (
-            model.to(machine.device),
-            objective,
-            config,
-            machine,
-        )
+        self.model, self.objective = model.to(machine.device), objective
+        self.config, self.machine = config, machine
         self.optimizer = Optimizer(model, config, machine.dtype)
         self.position = Position()
         self._forward: nn.Module = torch.compile(model) if machine.compiled else model  # type: ignore[assignment]
@@ -55,13 +51,16 @@ class Trainer:
         weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
         return weights | {f"optimizer.{name}": value for name, value in self.optimizer.state().items()}
 
+    def epochs(self) -> float:
+        return self.position.tokens / self.objective.epoch_tokens
+
     def progress(self) -> float:
         """The share spent of whichever limit is nearest."""
         config, position = self.config, self.position
         spent = (
             position.steps / config.steps if config.steps else position.seconds / (config.time or math.inf)
         )
-        return max(spent, position.tokens / self.objective.epoch_tokens / (config.max_epochs or math.inf))
+        return max(spent, self.epochs() / (config.max_epochs or math.inf))
 
     def learning_rate(self) -> float:
         """A short rise, a plateau, then a straight fall to zero."""
@@ -97,14 +96,18 @@ class Trainer:
         """Train, yielding after each step. Time spent by the caller is not counted."""
         position = self.position
         while not self.finished():
-            started = time.perf_counter()
+            started, cpu_started = time.perf_counter(), time.process_time()
             # Dropout depends on the step alone, so a resumed run needs no generator state.
             _seed_generator(self.machine.device, (self.config.seed * 1_000_003 + position.steps) % 2**63)
             loss = self._step(self.progress(), self.learning_rate())
             if not math.isfinite(loss):
                 raise DivergedError(f"the loss became {loss} at step {position.steps + 1}")
             elapsed = time.perf_counter() - started
-            self._slow_step = max(elapsed, 0.95 * self._slow_step)
+            if governor := self.machine.governor:
+                governor.record(elapsed, time.process_time() - cpu_started)
+                if governor.threads != torch.get_num_threads():
+                    torch.set_num_threads(governor.threads)
+            self._slow_step = max(elapsed, 0.9 * self._slow_step)
             position.steps += 1
             position.tokens += self.objective.step_tokens
             position.seconds += elapsed

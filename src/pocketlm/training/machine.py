@@ -13,6 +13,7 @@ from ..config.training import RunConfig, TrainingConfig
 from ..errors import PocketError
 from ..kernels import ops
 from ..kernels.cpu.target import NATIVE_BFLOAT16
+from ..threads import ThreadGovernor
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,16 @@ class Machine:
     dtype: torch.dtype  # of matrix products; weights, sums and the optimiser stay in float32
     fused: bool
     compiled: bool
+    governor: ThreadGovernor | None = None
 
     @classmethod
-    def for_run(cls, config: TrainingConfig, device: torch.device) -> "Machine":
+    def for_run(cls, config: TrainingConfig, device: torch.device, threads: int | None = None) -> "Machine":
         lowered = native_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16"
         fused = device.type == "cpu" and config.kernels == "auto" and not config.compile
-        return cls(device, torch.bfloat16 if lowered else torch.float32, fused, config.compile)
+        # The number of threads affects rounding, so it may vary only in a run that cannot repeat anyway.
+        adapts = device.type == "cpu" and config.time and not threads
+        governor = ThreadGovernor(torch.get_num_threads()) if adapts else None
+        return cls(device, torch.bfloat16 if lowered else torch.float32, fused, config.compile, governor)
 
     @property
     def name(self) -> str:

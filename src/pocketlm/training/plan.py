@@ -1,5 +1,6 @@
 """Automatic settings, from the budget, the corpus and the machine. docs/training.md explains the rules."""
 
+import dataclasses
 import logging
 import math
 import time
@@ -97,12 +98,13 @@ def measure_speed(machine: Machine, ternary: bool) -> float:
         _shaped({"steps": 6, "vocab_size": 1024, "batch_size": batch, "ternary": ternary}, width, layers)
     )
     stream = np.random.default_rng(0).integers(1, run.model.vocab_size, 2**16)
-    eager = Machine(machine.device, machine.dtype, machine.fused, compiled=False)
+    eager = dataclasses.replace(machine, compiled=False)
     torch.manual_seed(0)
     trainer = Trainer(Backbone(run.model), NextToken(stream, 0, run, machine.device), run.training, eager)
     trainer.rehearse()
+    # The last steps count: by then the number of threads has settled.
     times = [time.perf_counter(), *(time.perf_counter() for _ in trainer.steps())]
-    return _cost(run.model) * trainer.objective.step_tokens / float(np.median(np.diff(times)))
+    return _cost(run.model) * trainer.objective.step_tokens / float(np.median(np.diff(times)[-3:]))
 
 
 def _common_characters(documents: list[str]) -> int:

@@ -140,7 +140,7 @@ class Session:
                     )
                     losses = []
                 # Until the text repeats there is no overfitting to watch for, only a curve to draw.
-                repeating = position.tokens > trainer.objective.epoch_tokens
+                repeating = trainer.epochs() > 1
                 affordable = position.seconds - validated_at > max(10.0, 50 * validation_cost)
                 if int(before * _VALIDATIONS) < int(progress * _VALIDATIONS) < _VALIDATIONS and (
                     affordable or (repeating and self._run.training.keep_best)
@@ -160,13 +160,17 @@ class Session:
 
     def run(self, shown: bool) -> dict[str, Any]:
         trainer, position = self._trainer, self._trainer.position
+        if trainer.finished():
+            log.warning("This run has spent its budget; to go on, give a larger total --time or --steps.")
         try:
             self._train(shown)
             self.save("running")
             scores, kept_step = self._validate(), position.steps
         except DivergedError as error:
             self._folder.write_record(status="diverged", reason=str(error), **self._identity)
-            remedy = "the last good checkpoint is kept; train again with a lower learning_rate"
+            remedy = (
+                "the last good checkpoint is kept; start again with a lower learning_rate and --overwrite"
+            )
             raise DivergedError(f"training diverged: {error}; {remedy}") from None
         if self._best.bits_per_byte < scores["bits_per_byte"]:
             trainer.model.load_state_dict(
@@ -174,20 +178,18 @@ class Session:
             )
             save_folder(self._folder.path, self._run.model, self._tokenizer, self._best.weights)
             scores, kept_step = self._valid.likelihood(TorchEngine(trainer.model)).summary(), self._best.step
-        if (
-            self._run.training.time
-            and position.tokens
-            >= (self._run.training.max_epochs or math.inf) * trainer.objective.epoch_tokens
-        ):
+        if trainer.epochs() >= (self._run.training.max_epochs or math.inf):
             log.info(
-                "Stopped early, after %g passes over the text (max_epochs): more text would help more.",
-                self._run.training.max_epochs,
+                "Stopped after %.0f passes over the text (max_epochs): more text would help.",
+                trainer.epochs(),
             )
+        if scores["loss"] > 0.999 * math.log(len(self._tokenizer)):
+            log.warning("The model is no better than chance: train for longer, or lower learning_rate.")
         result = {
             "out": str(self._folder.path),
             "steps": position.steps,
             "kept_step": kept_step,
-            "epochs": position.tokens / trainer.objective.epoch_tokens,
+            "epochs": trainer.epochs(),
             "train_seconds": position.seconds,
             "tokens_per_second": position.tokens / position.seconds,
             "parameters": trainer.model.parameter_count(),

@@ -45,7 +45,9 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _announce_compiling() -> None:
-    logging.getLogger(__name__).info("Compiling kernels for this CPU; later runs reuse them.")
+    logging.getLogger(__name__).info(
+        "Compiling the kernels that this job is the first to need; later runs reuse them."
+    )
 
 
 def compile_callback(function: Callable[..., Any], signature: Any) -> Any:

@@ -19,7 +19,7 @@ def cross_entropy(
     rows: int,
     classes: int,
 ) -> None:
-    """`hits`, unless None, records whether no class beat the target."""
+    """`hits`, unless None, records whether the target is the first of the likeliest classes."""
     for row in share(team, rows):
         line = logits + row * classes
         peak = peak_score(line, classes)
@@ -29,7 +29,7 @@ def cross_entropy(
         if log_masses is not None:
             log_masses[row] = log_mass
         if hits is not None:
-            hits[row] = chosen >= peak
+            hits[row] = chosen >= peak > peak_score(line, targets[row])
 
 
 @Kernel
