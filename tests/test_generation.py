@@ -95,4 +95,4 @@ def test_ids_and_lengths_are_checked_before_a_kernel_runs(model, window):
     with pytest.raises(ValueError, match="fit the context"):
         model.engine.score([np.array(window)])
     with pytest.raises(ValueError, match="fit the context"):
-        model.engine.extend(np.array(window), np.zeros(1), Sampling())
+        model.engine.extend(window, np.zeros(1), Sampling())

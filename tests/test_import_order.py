@@ -10,6 +10,8 @@ LAYERS = [
     "cli",
     "commands",
     "model",
+    "lab",
+    "tasks",
     "training",
     "evaluation",
     "nn",

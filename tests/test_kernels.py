@@ -123,3 +123,18 @@ def test_the_portable_path_can_be_forced():
     with ops.fused_kernels(False):
         assert "SwiGLU" not in ops.swiglu(x).grad_fn.name()
     assert "SwiGLU" in ops.swiglu(x).grad_fn.name()
+
+
+@dtypes
+@given(seed=seeds, width=widths, time=lengths, taps=st.integers(2, 5))
+def test_short_conv(dtype, seed, width, time, taps):
+    torch.manual_seed(seed)
+    layout, x, weight = random_layout(time), torch.randn(3, time, width), torch.randn(taps, width)
+    agree(lambda x, w: ops.short_conv(x, w, layout, None), [x], [weight], dtype)
+
+
+@pytest.mark.parametrize(("gated", "gelu"), [(True, True), (True, False), (False, True)])
+@given(seed=seeds, width=widths, scale=st.sampled_from([1, 30]))
+def test_gate(gated, gelu, seed, width, scale):
+    torch.manual_seed(seed)
+    agree(lambda x, logits=None: ops.gate(x, logits, gelu), list(scale * torch.randn(1 + gated, 3, 5, width)))

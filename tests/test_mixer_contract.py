@@ -22,6 +22,13 @@ VARIANTS = [(name, {}) for name in mixer_names()] + [
     ("attention", {"heads": 4, "kv_heads": 2, "qk_norm": False, "bias": True}),
     ("attention", {"mixer_dim": 72, "heads": 1, "rotary": False}),
     ("conv", {"taps": 5, "mixer_dim": 19, "bias": True}),
+    ("gamma", {"variant": "baseline", "shift": "none"}),
+    ("gamma", {"variant": "minimal", "discretisation": "zoh", "mixer_dim": 24, "shift": "scalar"}),
+    ("gamma", {"stepping": "balanced", "state_size": 5}),
+    ("gamma", {"stepping": "lite", "input_gate": False}),
+    ("dplr", {"rank": 3, "state_size": 37, "mixer_dim": 19, "output_gate": False}),
+    ("selective", {"heads": 3, "mixer_dim": 57, "state_size": 7}),
+    ("delta", {"heads": 2, "state_size": 17, "taps": 2}),
 ]
 
 
@@ -62,11 +69,11 @@ def test_whole_split_and_stepped_agree_in_output_and_gradients(mixer, time):
     x = torch.randn(2, time, WIDTH, requires_grad=True)
     pull, leaves = torch.randn(2, time, WIDTH), [x, *mixer.parameters()]
     whole = mixer(x)[0]
-    gradients = torch.autograd.grad(whole, leaves, pull)
+    gradients = torch.autograd.grad(whole, leaves, pull, materialize_grads=True)
     for size in (1, 20):
         pieces = in_pieces(mixer, x, size)
         close(pieces, whole)
-        close(torch.autograd.grad(pieces, leaves, pull), gradients)
+        close(torch.autograd.grad(pieces, leaves, pull, materialize_grads=True), gradients)
 
 
 def test_stepping_follows_a_weight_update(mixer):

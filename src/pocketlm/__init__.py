@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 from .errors import DivergedError, PocketError
 
 if TYPE_CHECKING:
+    from .commands.bench import bench as bench
     from .commands.demo import demo as demo
     from .commands.doctor import doctor as doctor
     from .commands.export import export as export
     from .commands.inference import eval as eval
     from .commands.inference import generate as generate
     from .commands.inspect import inspect as inspect
+    from .commands.task import task as task
     from .commands.train import train as train
-    from .config.mixers import MixerSettings as MixerSettings
+    from .config.base import MixerSettings as MixerSettings
     from .config.mixers import load_plugin as load_plugin
     from .config.mixers import register_mixer as register_mixer
     from .model import Model as Model
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Model": "model",
-    "MixerSettings": "config.mixers",
+    "MixerSettings": "config.base",
+    "bench": "commands.bench",
     "demo": "commands.demo",
     "doctor": "commands.doctor",
     "eval": "commands.inference",
@@ -34,6 +37,7 @@ _HOMES = {
     "load": "model",
     "load_plugin": "config.mixers",
     "register_mixer": "config.mixers",
+    "task": "commands.task",
     "train": "commands.train",
 }
 __all__ = ["DivergedError", "PocketError"]

@@ -1,5 +1,6 @@
 """A trained model, ready to generate and to score."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -41,7 +42,7 @@ class Model:
     def stream(self, prompt: str = "", *, stop: str | Sequence[str] = (), **sampling: Any) -> Generation:
         """The continuation in pieces. Takes max_tokens, temperature, top_k, top_p, seed, ignore_eos."""
         settings = Sampling.parse(sampling | {"stop": [stop] if isinstance(stop, str) else stop})
-        return Generation(self.engine, self.tokenizer, self.config.context, prompt, settings)
+        return Generation(self.engine, self.tokenizer, self.config, prompt, settings)
 
     def generate(self, prompt: str = "", **sampling: Any) -> str:
         """The continuation, without the prompt. It takes the keywords of `stream`."""
@@ -55,6 +56,21 @@ class Model:
         return -self.likelihood([text]).nats
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None, device: str = "auto") -> Model:
+def _with_stepping(stored: StoredModel, stepping: str) -> StoredModel:
+    mixers = stored.config.mixer_settings
+    if mixers.get("gamma", {}).get("variant") != "enhanced":
+        raise PocketError(f"{stored.path} has no enhanced gamma mixer: leave out --stepping")
+    changed = mixers | {"gamma": mixers["gamma"] | {"stepping": stepping}}
+    return dataclasses.replace(stored, config=stored.config.model_copy(update={"mixer_settings": changed}))
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+    stepping: str | None = None,
+) -> Model:
     """Open a model folder or a packed file. It runs in the compiled CPU runtime unless a GPU is named."""
-    return Model(read_model(path), threads, device)
+    stored = read_model(path)
+    return Model(_with_stepping(stored, stepping) if stepping else stored, threads, device)

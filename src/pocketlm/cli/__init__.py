@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import PocketError
-from . import demo, doctor, evaluate, export, generate, inspect, train
+from . import bench, demo, doctor, evaluate, export, generate, inspect, task, train
 
 app = typer.Typer(
     help="Train and run small language models on the machine you have.",
@@ -24,6 +24,8 @@ for command in (
     generate.generate,
     export.export,
     inspect.inspect,
+    task.task,
+    bench.bench,
     doctor.doctor,
 ):
     app.command()(command)

@@ -1,6 +1,17 @@
 import pocketlm
 
-from .shared import AsJson, Data, Encoding, ModelPath, Plugins, RunDevice, TextField, Threads, report
+from .shared import (
+    AsJson,
+    Data,
+    Encoding,
+    ModelPath,
+    Plugins,
+    RunDevice,
+    Stepping,
+    TextField,
+    Threads,
+    report,
+)
 
 
 def eval(
@@ -8,6 +19,7 @@ def eval(
     data: Data,
     threads: Threads = None,
     device: RunDevice = "auto",
+    stepping: Stepping = None,
     text_field: TextField = "text",
     encoding: Encoding = None,
     _plugins: Plugins = None,
@@ -15,6 +27,13 @@ def eval(
 ) -> None:
     """Measure bits per byte, loss, perplexity and accuracy on some text."""
     result = pocketlm.eval(
-        model, data, threads=threads, device=device, text_field=text_field, encoding=encoding, progress=True
+        model,
+        data,
+        threads=threads,
+        device=device,
+        stepping=stepping,
+        text_field=text_field,
+        encoding=encoding,
+        progress=True,
     )
     report(result, as_json)

@@ -25,6 +25,15 @@ Threads = Annotated[int | None, Option(help="CPU threads.")]
 RunDevice = Annotated[str, Option(help="auto or cpu for the compiled runtime; cuda or mps for PyTorch.")]
 TextField = Annotated[str, Option(help="The field of a JSONL record that holds the text.")]
 Encoding = Annotated[str | None, Option(help="For files that are not Unicode, such as cp1252.")]
+Steps = Annotated[int | None, Option(help="Steps of training, for a repeatable run.")]
+Preset = Annotated[str | None, Option(help="A named group of settings, such as llama-24m.")]
+Mixer = Annotated[str | None, Option(help="A pattern over the layers, such as conv,attention.")]
+Ternary = Annotated[bool | None, Option("--ternary/--float", help="Weights of -1, 0 and 1.")]
+ConfigFile = Annotated[Path | None, Option(help="A TOML file of settings.")]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")]
+Seed = Annotated[int | None, Option(help="Seeds the weights and the order of the data.")]
+TrainDevice = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
+Stepping = Annotated[str | None, Option(help="For enhanced gamma: exact, balanced or lite.")]
 Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", callback=_load_plugins, help="A Python file that registers a mixer."),

@@ -6,7 +6,23 @@ from typer import Option
 
 import pocketlm
 
-from .shared import AsJson, Data, Encoding, Plugins, TextField, Threads, report
+from .shared import (
+    AsJson,
+    Assignments,
+    ConfigFile,
+    Data,
+    Encoding,
+    Mixer,
+    Plugins,
+    Preset,
+    Seed,
+    Steps,
+    Ternary,
+    TextField,
+    Threads,
+    TrainDevice,
+    report,
+)
 
 
 def train(
@@ -14,19 +30,17 @@ def train(
     out: Annotated[Path, Option(help="The folder to write the model to.")],
     valid: Annotated[list[Path] | None, Option(help="Validation text; otherwise some is held out.")] = None,
     time: Annotated[float | None, Option(help="Seconds of training; 60 if no budget is given.")] = None,
-    steps: Annotated[int | None, Option(help="Steps of training, for a repeatable run.")] = None,
-    preset: Annotated[str | None, Option(help="A named group of settings, such as llama-24m.")] = None,
-    mixer: Annotated[str | None, Option(help="A pattern over the layers, such as conv,attention.")] = None,
-    ternary: Annotated[bool | None, Option("--ternary/--float", help="Weights of -1, 0 and 1.")] = None,
+    steps: Steps = None,
+    preset: Preset = None,
+    mixer: Mixer = None,
+    ternary: Ternary = None,
     tokenizer: Annotated[str | None, Option(help="byte, char, bpe, sentencepiece or a file.")] = None,
     context: Annotated[int | None, Option(help="Tokens that the model sees at once.")] = None,
-    config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")
-    ] = None,
-    seed: Annotated[int | None, Option(help="Seeds the weights and the order of the data.")] = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    seed: Seed = None,
     threads: Threads = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
+    device: TrainDevice = "auto",
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     init: Annotated[Path | None, Option(help="Start from this model's weights and tokenizer.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the model in --out.")] = False,

@@ -1,12 +1,12 @@
 """`demo`."""
 
-import itertools
 import os
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from ..formats.files import unused_path
 from .inference import generate
 from .train import train
 
@@ -17,12 +17,7 @@ def demo(
     out: str | os.PathLike[str] | None = None, *, time: float = 30.0, progress: bool = False
 ) -> dict[str, Any]:
     """Train on the language reference that ships with Python, and write a sample."""
-    if out is None:
-        names = (
-            Path(f"pocketlm-demo-{number}" if number > 1 else "pocketlm-demo")
-            for number in itertools.count(1)
-        )
-        out = next(name for name in names if not name.exists())
+    out = unused_path("pocketlm-demo") if out is None else out
     # The topics quote each other at length, and a repeated paragraph would sit on both sides of the split.
     paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
     with tempfile.TemporaryDirectory() as folder:

@@ -15,10 +15,9 @@ from ..config.overrides import (
     BUDGETS,
     build_run,
     changed_by,
+    given_settings,
     layered,
     model_settings,
-    read_settings,
-    with_preset,
 )
 from ..config.training import RunConfig
 from ..data.batches import token_stream
@@ -32,13 +31,12 @@ from ..formats.files import Tensors
 from ..formats.reader import read_model
 from ..formats.stored import StoredModel
 from ..nn import Backbone
-from ..nn.devices import choose_device, thread_count
+from ..nn.devices import choose_device
 from ..nn.weights import load_weights
 from ..text import utf8
-from ..threads import checked_threads
 from ..training import plan
 from ..training.loop import Trainer
-from ..training.machine import Machine, check_memory, keep_freed_memory
+from ..training.machine import Machine, check_memory, training_environment
 from ..training.next_token import NextToken
 from ..training.run_folder import RunFolder
 from ..training.session import Session
@@ -163,17 +161,10 @@ def train(
     progress: bool = False,
 ) -> dict[str, Any]:
     """Train a language model. Settings apply in this order: preset, config file, `set`, named arguments."""
-    flags = {
-        "time": time,
-        "steps": steps,
-        "preset": preset,
-        "mixer": mixer,
-        "ternary": ternary,
-        "context": context,
-    }
-    flags |= {"seed": seed, "tokenizer": None if tokenizer is None else os.fspath(tokenizer)}
-    named = {key: value for key, value in flags.items() if value is not None}
-    given = with_preset(layered(read_settings(config) if config else {}, set or {}, named))
+    flags = {"time": time, "steps": steps, "preset": preset, "mixer": mixer, "ternary": ternary, "seed": seed}
+    given = given_settings(
+        config, set, **flags, context=context, tokenizer=tokenizer and os.fspath(tokenizer)
+    )
     folder, torch_device = RunFolder(Path(out)), choose_device(device)
     folder.check(resume, overwrite)
 
@@ -201,8 +192,7 @@ def train(
             f"the text differs from what {out} was trained on: give the same data, or use --init"
         )
 
-    keep_freed_memory()
-    with thread_count(checked_threads(threads)), torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with training_environment(threads):
         machine = Machine.for_run(draft.training, torch_device, threads)
         if origin and saved:
             vocabulary, run = origin.tokenizer, build_run(settings)

@@ -47,3 +47,11 @@ class Settings(BaseModel):
             raise PocketError(
                 f"setting {key} = {fault['input']!r}: {reason[0].lower()}{reason[1:]}"
             ) from None
+
+
+class MixerSettings(Settings):
+    """Subclass this to give a mixer settings. They reach its constructor as keywords."""
+
+    def resolved(self, width: int) -> Self:
+        """These settings with every size that follows from the model's width filled in."""
+        return self

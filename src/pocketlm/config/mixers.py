@@ -9,17 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat
 
 from ..errors import PocketError
-from .base import Settings, Size, suggestion
+from .base import MixerSettings, Size, suggestion
+from .memory import DeltaSettings, LinearSettings, SelectiveSettings
+from .state_space import DplrSettings, GammaSettings
 
 ENTRY_POINT_GROUP = "pocketlm.mixers"
-
-
-class MixerSettings(Settings):
-    """Subclass this to give a mixer settings. They reach its constructor as keywords."""
-
-    def resolved(self, width: int) -> Self:
-        """These settings with every size that follows from the model's width filled in."""
-        return self
 
 
 class AttentionSettings(MixerSettings):
@@ -71,17 +65,25 @@ class MixerEntry:
     module: Any
     settings: type[MixerSettings] = MixerSettings
     step: Any = None  # builds the mixer's part of a runtime program; without it, PyTorch runs the model
+    unbounded: bool = False  # its state has a fixed size, so a sequence may go on past the trained context
 
 
 def imported(reference: Any) -> Any:
     return pkgutil.resolve_name(reference) if isinstance(reference, str) else reference
 
 
+def _built_in(module: str, settings: type[MixerSettings], step: str, unbounded: bool = True) -> MixerEntry:
+    return MixerEntry(f"pocketlm.nn:{module}", settings, f"pocketlm.runtime.{step}", unbounded)
+
+
 _BUILT_IN = {
-    "attention": MixerEntry(
-        "pocketlm.nn.mixers.attention:Attention", AttentionSettings, "pocketlm.runtime.mixers:attention"
-    ),
-    "conv": MixerEntry("pocketlm.nn.mixers.conv:ShortConv", ConvSettings, "pocketlm.runtime.mixers:conv"),
+    "attention": _built_in("Attention", AttentionSettings, "mixers:attention", unbounded=False),
+    "conv": _built_in("ShortConv", ConvSettings, "mixers:conv"),
+    "gamma": _built_in("Gamma", GammaSettings, "recurrent:gamma"),
+    "dplr": _built_in("Dplr", DplrSettings, "recurrent:dplr"),
+    "selective": _built_in("Selective", SelectiveSettings, "recurrent:gated_memory"),
+    "delta": _built_in("Delta", DeltaSettings, "recurrent:gated_memory"),
+    "linear": _built_in("LinearAttention", LinearSettings, "recurrent:linear"),
 }
 _registry = dict(_BUILT_IN)
 

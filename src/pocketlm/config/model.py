@@ -65,6 +65,11 @@ class ModelConfig(Settings):
     def layer_mixers(self) -> list[str]:
         return [self.mixer[layer % len(self.mixer)] for layer in range(self.layers)]
 
+    @property
+    def unbounded(self) -> bool:
+        """Whether a sequence may go on past the context, at a constant cost a token."""
+        return self.added_positions == "none" and all(mixer_entry(name).unbounded for name in self.mixer)
+
     def settings_of(self, mixer: str) -> MixerSettings:
         return mixer_entry(mixer).settings.parse(self.mixer_settings.get(mixer, {})).resolved(self.width)
 

@@ -33,6 +33,17 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
+def parse_sweeps(sweeps: Iterable[str]) -> dict[str, list[Any]]:
+    """KEY=A,B,C entries."""
+    values = {}
+    for sweep in sweeps:
+        key, equals, listed = (part.strip() for part in sweep.partition("="))
+        if not equals:
+            raise PocketError(f"--vary {sweep}: write it as KEY=A,B")
+        values[key] = [parse_assignments([f"{key}={value}"])[key] for value in listed.split(",")]
+    return values
+
+
 def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for key, value in values.items():
@@ -52,12 +63,12 @@ def read_settings(path: str | Path) -> dict[str, Any]:
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, and a later budget of either kind replaces an earlier one."""
+    """Later layers win: a plain key over an earlier `mixer.key` too, and a budget over one of either kind."""
     merged: dict[str, Any] = {}
     for layer in map(_flattened, layers):
         if any(layer.get(key) for key in BUDGETS):
             merged = {key: value for key, value in merged.items() if key not in BUDGETS}
-        merged.update(layer)
+        merged = {key: value for key, value in merged.items() if key.partition(".")[2] not in layer} | layer
     return merged
 
 
@@ -69,10 +80,22 @@ def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
         return given
     if not isinstance(name, str) or name not in PRESETS:
         raise PocketError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
-    merged = layered(PRESETS[name], given)
-    # With other mixers chosen, the preset's settings for its own no longer apply.
-    known = _known_keys(merged)
-    return {key: value for key, value in merged.items() if key in given or key in known}
+    return over_defaults(PRESETS[name], given)
+
+
+def over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults for mixers that the model lacks are dropped."""
+    merged = layered(defaults, given)
+    known = known_keys(merged)
+    return {key: value for key, value in merged.items() if key in _flattened(given) or key in known}
+
+
+def given_settings(
+    config: str | Path | None, assigned: Mapping[str, Any] | None, **flags: Any
+) -> dict[str, Any]:
+    """A preset, then a file, then assignments, then whichever flags are not None."""
+    named = {key: value for key, value in flags.items() if value is not None}
+    return with_preset(layered(read_settings(config) if config else {}, assigned or {}, named))
 
 
 def _mixer_keys(values: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -80,7 +103,7 @@ def _mixer_keys(values: Mapping[str, Any]) -> dict[str, list[str]]:
     return {name: list(mixer_entry(name).settings.model_fields) for name in pattern}
 
 
-def _known_keys(values: Mapping[str, Any]) -> list[str]:
+def known_keys(values: Mapping[str, Any]) -> list[str]:
     of_mixers = [
         form for name, keys in _mixer_keys(values).items() for key in keys for form in (key, f"{name}.{key}")
     ]
@@ -89,7 +112,7 @@ def _known_keys(values: Mapping[str, Any]) -> list[str]:
 
 def build_run(values: Mapping[str, Any]) -> RunConfig:
     """A plain key goes to every part that has it; `mixer.key` goes to that mixer alone."""
-    known, mixer_keys = _known_keys(values), _mixer_keys(values)
+    known, mixer_keys = known_keys(values), _mixer_keys(values)
     for key in values:
         if key not in known:
             hint = suggestion(key, known)
@@ -127,8 +150,7 @@ def run_settings(run: RunConfig) -> dict[str, Any]:
 
 def changed_by(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The resolved settings that differ once `given` is laid over a full set."""
-    overridden = {key: value for key, value in base.items() if key.partition(".")[2] not in given}
-    known = _known_keys({**base, **given})
-    kept = {key: value for key, value in overridden.items() if key in known}
+    known = known_keys({**base, **given})
+    kept = {key: value for key, value in base.items() if key in known}
     after = run_settings(build_run(layered(kept, given)))
     return {key: value for key, value in after.items() if key in base and base[key] != value}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_TAONET_CORE = {"mixer_dim": 128, "state_size": 16}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "llama-24m": {
         "mixer": "attention",
@@ -13,5 +15,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vocab_size": 6016,
         "context": 512,
         "ternary": True,
+    },
+    "taonet": {
+        "mixer": "attention",
+        "width": 256,
+        "layers": 4,
+        "vocab_size": 8192,
+        "context": 512,
+        "gamma": _TAONET_CORE | {"shift": "channel"},
+        "dplr": _TAONET_CORE | {"shift": "channel"},
+        "selective": _TAONET_CORE,
     },
 }

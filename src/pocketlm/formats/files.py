@@ -1,5 +1,6 @@
 """Files that are written whole or not at all, and that are checked when read."""
 
+import itertools
 import json
 import os
 import zlib
@@ -32,6 +33,13 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def unused_path(stem: str, suffix: str = "") -> Path:
+    names = (
+        Path(f"{stem}-{number}{suffix}" if number > 1 else stem + suffix) for number in itertools.count(1)
+    )
+    return next(name for name in names if not name.exists())
 
 
 def damaged(path: Path, reason: object) -> PocketError:

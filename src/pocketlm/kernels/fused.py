@@ -24,13 +24,13 @@ def _product_dtype(x: Tensor) -> torch.dtype:
     return torch.bfloat16 if lowered else x.dtype
 
 
-def _per_thread(*shape: int) -> Tensor:
+def per_thread(*shape: int) -> Tensor:
     return torch.empty(torch.get_num_threads(), *shape, dtype=torch.float32)
 
 
-def _sums_per_thread(*shape: int) -> Tensor:
+def sums_per_thread(*shape: int) -> Tensor:
     # Zeros, because OpenMP may grant fewer threads than were asked for.
-    return _per_thread(*shape).zero_()
+    return per_thread(*shape).zero_()
 
 
 def _rows(x: Tensor) -> tuple[int, int]:
@@ -62,7 +62,7 @@ class AddRMSNorm(Function):
         d_summed = None if d_summed is None else d_summed.contiguous()
         d_out = torch.zeros_like(summed, dtype=ctx.out_dtype) if d_out is None else d_out.contiguous()
         d_stream, d_update = torch.empty_like(summed), torch.empty_like(summed, dtype=ctx.update_dtype)
-        d_weights = _sums_per_thread(2, len(weight))
+        d_weights = sums_per_thread(2, len(weight))
         gradients = (d_summed, d_out, d_stream, d_update, d_weights)
         launch(norm.add_rms_norm_backward, summed, weight, scales, *gradients, *_rows(summed), *ctx.drop)
         return d_stream if ctx.has_stream else None, d_update, d_weights.sum((0, 1)), None, None
@@ -84,31 +84,36 @@ class SwiGLU(Function):
         return d_gate_up
 
 
-class GatedConv(Function):
+class Gate(Function):
     @staticmethod
-    def forward(ctx: Any, bcx: Tensor, weight: Tensor, parent: Tensor) -> Tensor:
-        out = bcx.new_empty(*parent.shape, weight.shape[1])
-        launch(conv.gated_conv, bcx, weight, parent, out, *out.shape, len(weight), 0)
-        ctx.save_for_backward(bcx, weight, parent)
+    def forward(ctx: Any, x: Tensor, logits: Tensor | None, gelu: bool) -> Tensor:
+        out, ctx.sizes = torch.empty_like(x), (*_rows(x), gelu or None)
+        launch(activations.gate, x, logits, out, *ctx.sizes)
+        ctx.save_for_backward(x, logits)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        bcx, weight, parent = ctx.saved_tensors
-        taps, (_, time, width) = len(weight), d_out.shape
-        d_bcx, scratch = torch.empty_like(bcx), _sums_per_thread(taps + time, width)
-        launch(
-            conv.gated_conv_backward,
-            bcx,
-            weight,
-            parent,
-            d_out.contiguous(),
-            d_bcx,
-            scratch,
-            *d_out.shape,
-            taps,
-        )
-        return d_bcx, scratch[:, :taps].sum(0), None
+        gradients = [None if saved is None else torch.empty_like(saved) for saved in ctx.saved_tensors]
+        launch(activations.gate_backward, *ctx.saved_tensors, d_out.contiguous(), *gradients, *ctx.sizes)
+        return *gradients, None
+
+
+class ShortConv(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, parent: Tensor, gated: bool) -> Tensor:
+        out = x.new_empty(*parent.shape, weight.shape[1])
+        ctx.sizes = (*out.shape, len(weight), gated or None)
+        launch(conv.short_conv, x, weight, parent, out, *ctx.sizes, 0)
+        ctx.save_for_backward(x, weight, parent)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        (x, weight, parent), (_, time, width, taps, _) = ctx.saved_tensors, ctx.sizes
+        d_x, scratch = torch.empty_like(x), sums_per_thread(taps + time, width)
+        launch(conv.short_conv_backward, x, weight, parent, d_out.contiguous(), d_x, scratch, *ctx.sizes)
+        return d_x, scratch[:, :taps].sum(0), None, None
 
 
 class Rotate(Function):
@@ -132,7 +137,7 @@ class Rotate(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
         qkv, gains, positions = ctx.saved_tensors
-        d_qkv, scratch = torch.empty_like(qkv), _sums_per_thread(4, ctx.size)
+        d_qkv, scratch = torch.empty_like(qkv), sums_per_thread(4, ctx.size)
         inputs = (qkv, gains, ctx.table, positions)
         launch(rotary.rotate_backward, *inputs, d_out.contiguous(), d_qkv, scratch, *ctx.sizes)
         return d_qkv, None if gains is None else scratch[:, :2].sum(0), None, None, None, None
@@ -145,7 +150,7 @@ class Attend(Function):
         end, out = end.int(), qkv.new_empty(batch, time, heads.queries * heads.size)
         softmax_terms = qkv.new_empty(batch, heads.queries, time, 2, dtype=torch.float32)
         ctx.sizes = (attention.scratch_size(time, heads.size), batch, time, *heads)
-        launch(attention.attend, qkv, end, out, softmax_terms, _per_thread(ctx.sizes[0]), *ctx.sizes)
+        launch(attention.attend, qkv, end, out, softmax_terms, per_thread(ctx.sizes[0]), *ctx.sizes)
         ctx.save_for_backward(qkv, end, softmax_terms)
         return out
 
@@ -158,7 +163,7 @@ class Attend(Function):
             *saved,
             d_out.contiguous(),
             d_qkv,
-            _per_thread(ctx.sizes[0]),
+            per_thread(ctx.sizes[0]),
             *ctx.sizes,
         )
         return d_qkv, None, None

@@ -24,7 +24,7 @@ def fused_kernels(allowed: bool) -> Iterator[None]:
         _allow_fused.reset(token)
 
 
-def _fuses(x: Tensor, weight: Tensor | None = None) -> bool:
+def fuses(x: Tensor, weight: Tensor | None = None) -> bool:
     return (
         not torch.compiler.is_compiling()
         and x.is_cpu
@@ -35,7 +35,7 @@ def _fuses(x: Tensor, weight: Tensor | None = None) -> bool:
     )
 
 
-def _require(fits: bool, what: str) -> None:
+def require(fits: bool, what: str) -> None:
     # The fused kernels check no bounds.
     if not fits:
         raise ValueError(f"{what} do not match")
@@ -45,8 +45,8 @@ def add_rms_norm(
     stream: Tensor | None, update: Tensor, weight: Tensor, eps: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
     """stream + dropout(update), and that sum normalised."""
-    _require(update.shape[-1:] == weight.shape and (stream is None or stream.shape == update.shape), "shapes")
-    if _fuses(update, weight) and (stream is None or _fuses(stream)):
+    require(update.shape[-1:] == weight.shape and (stream is None or stream.shape == update.shape), "shapes")
+    if fuses(update, weight) and (stream is None or fuses(stream)):
         stream = None if stream is None else stream.contiguous()
         return fused.AddRMSNorm.apply(stream, update.contiguous(), weight, float(eps), float(dropout))
     return portable.add_rms_norm(stream, update, weight, eps, dropout)
@@ -54,14 +54,30 @@ def add_rms_norm(
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(first half) * second half."""
-    return fused.SwiGLU.apply(gate_up.contiguous()) if _fuses(gate_up) else portable.swiglu(gate_up)
+    return fused.SwiGLU.apply(gate_up.contiguous()) if fuses(gate_up) else portable.swiglu(gate_up)
+
+
+def gate(x: Tensor, logits: Tensor | None, gelu: bool) -> Tensor:
+    """x, through GELU if asked, times sigmoid(logits) if there are any."""
+    require(logits is None or logits.shape == x.shape, "shapes")
+    if (gelu or logits is not None) and fuses(x) and (logits is None or fuses(logits)):
+        return fused.Gate.apply(x.contiguous(), None if logits is None else logits.contiguous(), gelu)
+    return portable.gate(x, logits, gelu)
+
+
+def short_conv(x: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
+    """Each channel's causal convolution with weights [taps, width]. `history` holds taps - 1 earlier rows."""
+    require(x.shape == (*layout.parent.shape, weight.shape[1]), "the input and its layout")
+    if history is None and fuses(x, weight):
+        return fused.ShortConv.apply(x.contiguous(), weight, layout.parent.contiguous(), False)
+    return portable.short_conv(x, weight, layout, history)
 
 
 def gated_conv(bcx: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
-    """C * conv(B * x), with weights [taps, width]. `history` holds the taps - 1 earlier values of B * x."""
-    _require(bcx.shape == (*layout.parent.shape, 3 * weight.shape[1]), "the input and its layout")
-    if history is None and _fuses(bcx, weight):
-        return fused.GatedConv.apply(bcx.contiguous(), weight, layout.parent.contiguous())
+    """C * conv(B * x), with weights [taps, width]. `history` holds the taps - 1 earlier rows."""
+    require(bcx.shape == (*layout.parent.shape, 3 * weight.shape[1]), "the input and its layout")
+    if history is None and fuses(bcx, weight):
+        return fused.ShortConv.apply(bcx.contiguous(), weight, layout.parent.contiguous(), True)
     return portable.gated_conv(bcx, weight, layout, history)
 
 
@@ -75,24 +91,24 @@ def rotate(
     eps: float,
 ) -> Tensor:
     """Normalise each query and key if there are `gains`, and rotate it if there is a `base`."""
-    _require(qkv.shape[:-1] == layout.depth.shape, "the input and its layout")
-    if seen is None and _fuses(qkv, gains):
+    require(qkv.shape[:-1] == layout.depth.shape, "the input and its layout")
+    if seen is None and fuses(qkv, gains):
         return fused.Rotate.apply(qkv.contiguous(), gains, heads, layout.depth.contiguous(), base, float(eps))
     return portable.rotate(qkv, gains, heads, layout.positions(seen), base, eps)
 
 
 def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) -> Tensor:
     """Softmax attention of each token over its ancestors."""
-    _require(qkv.shape[:-1] == layout.end.shape, "the input and its layout")
-    if past is None and _fuses(qkv):
+    require(qkv.shape[:-1] == layout.end.shape, "the input and its layout")
+    if past is None and fuses(qkv):
         return fused.Attend.apply(qkv.contiguous(), heads, layout.end.contiguous())
     return portable.attend(qkv, heads, layout, past)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The loss of each target in nats; zero where the target is negative."""
-    if _fuses(logits):
-        _require(
+    if fuses(logits):
+        require(
             targets.shape == logits.shape[:-1] and int(targets.max()) < logits.shape[-1], "logits and targets"
         )
         return fused.CrossEntropy.apply(logits.contiguous(), targets.long().contiguous())
@@ -101,11 +117,11 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 def round_activations(x: Tensor) -> Tensor:
     """Each row on its own int8 grid. The gradient passes straight through."""
-    return fused.RoundActivations.apply(x.contiguous()) if _fuses(x) else portable.round_activations(x)
+    return fused.RoundActivations.apply(x.contiguous()) if fuses(x) else portable.round_activations(x)
 
 
 def round_weights(weight: Tensor, parts: tuple[int, ...]) -> Tensor:
     """Stacked matrices of `parts` rows, each made ternary. The gradient passes straight through."""
-    if _fuses(weight, weight):
+    if fuses(weight, weight):
         return fused.RoundWeights.apply(weight, parts)
     return portable.round_weights(weight, parts)

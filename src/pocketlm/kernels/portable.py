@@ -30,7 +30,7 @@ class KeyValues(NamedTuple):
     visible: Tensor  # [batch, slots]: the slots that the next token may attend to
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -57,25 +57,42 @@ def pick_rows(rows: Tensor, index: Tensor) -> Tensor:
     return torch.where(index[..., None] >= 0, picked, 0)
 
 
-def gated_conv(bcx: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
-    b, c, x = bcx.chunk(3, -1)
+def last_rows(x: Tensor, earlier: Tensor | None, layout: Layout, count: int) -> Tensor:
+    """The `count` rows that lead up to each sequence's end, drawing on `earlier`, the result of the call before."""
+    tail = layout.tail(count)
+    rows = pick_rows(x, tail)
+    return rows if earlier is None else rows + pick_rows(earlier, torch.where(tail < 0, tail + count, -1))
+
+
+def short_conv(x: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
     (batch, time, width), taps = x.shape, len(weight)
-    gated = b * x
-    rows = torch.cat([gated.new_zeros(batch, taps - 1, width) if history is None else history, gated], 1)
-    mixed, source = gated * weight[-1], layout.parent
+    rows = torch.cat([x.new_zeros(batch, taps - 1, width) if history is None else history, x], 1)
+    mixed, source = x * weight[-1], layout.parent
     for tap in range(taps - 2, -1, -1):
         if layout.is_plain:
             mixed = mixed + rows[:, tap : tap + time] * weight[tap]
         else:
             mixed, source = mixed + pick_rows(rows, source + taps - 1) * weight[tap], layout.before(source)
-    return c * mixed
+    return mixed
+
+
+def gated_conv(bcx: Tensor, weight: Tensor, layout: Layout, history: Tensor | None) -> Tensor:
+    b, c, x = bcx.chunk(3, -1)
+    if history is not None:
+        history = torch.mul(*history.chunk(3, -1)[::2])
+    return c * short_conv(b * x, weight, layout, history)
+
+
+def gate(x: Tensor, logits: Tensor | None, gelu: bool) -> Tensor:
+    x = functional.gelu(x) if gelu else x
+    return x if logits is None else x * logits.sigmoid()
 
 
 def rotate(
     qkv: Tensor, gains: Tensor | None, heads: Heads, positions: Tensor, base: float | None, eps: float
 ) -> Tensor:
     turned, values = qkv.unflatten(-1, (-1, heads.size)).split([heads.queries + heads.keys, heads.keys], 2)
-    turned = _widened(turned)
+    turned = widened(turned)
     if gains is not None:
         gain = torch.cat([gains[0].expand(heads.queries, -1), gains[1].expand(heads.keys, -1)])
         turned = functional.rms_norm(turned, [heads.size], eps=eps) * gain
@@ -103,7 +120,7 @@ def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) ->
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     flat = functional.cross_entropy(
-        _widened(logits).flatten(0, -2), targets.flatten().clamp(min=-1), ignore_index=-1, reduction="none"
+        widened(logits).flatten(0, -2), targets.flatten().clamp(min=-1), ignore_index=-1, reduction="none"
     )
     return flat.view(targets.shape)
 
@@ -124,6 +141,6 @@ def round_weights(weight: Tensor, parts: tuple[int, ...]) -> Tensor:
 
 
 def round_activations(x: Tensor) -> Tensor:
-    exact = _widened(x.detach())
+    exact = widened(x.detach())
     gain = 127 / exact.abs().amax(-1, keepdim=True).clamp(min=1e-8)
     return _straight_through(x, ((exact * gain).round() / gain).to(x.dtype))

@@ -5,5 +5,20 @@ from .backbone import Backbone
 from .linear import BitLinear
 from .mixers.attention import Attention
 from .mixers.conv import ShortConv
+from .mixers.memory import Delta, LinearAttention, Selective
+from .mixers.state_space import Dplr, DplrCore, Gamma, GammaCore
 
-__all__ = ["Attention", "Backbone", "BitLinear", "Layout", "ShortConv"]
+__all__ = [
+    "Attention",
+    "Backbone",
+    "BitLinear",
+    "Delta",
+    "Dplr",
+    "DplrCore",
+    "Gamma",
+    "GammaCore",
+    "Layout",
+    "LinearAttention",
+    "Selective",
+    "ShortConv",
+]

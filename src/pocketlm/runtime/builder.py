@@ -37,6 +37,10 @@ class Builder:
         array, self._arena = self._arena[:size], self._arena[padded(size, _ALIGNMENT) :]
         return array.view(dtype).reshape(shape)
 
+    def state(self, *shape: int) -> np.ndarray:
+        self.states.append(self.allocate(*shape))
+        return self.states[-1]
+
     def shared(self, purpose: str, *shape: int) -> np.ndarray:
         """A buffer that every layer reuses, so that it stays in cache."""
         if (purpose, shape) not in self._shared:
@@ -92,7 +96,7 @@ class Builder:
                     ternary.integer_linear, x, weights, scales, out, *scratch, *sizes, not is_ternary
                 )
             if offsets is not None:
-                self.program.add(activations.add_bias, out, offsets, rows, outputs)
+                self.program.add(activations.add_rows, out, offsets, rows, outputs, 0)
 
         return apply
 
@@ -114,6 +118,6 @@ class Builder:
         )
         if centred:
             self.program.add(
-                activations.add_bias, out, self.tensor(f"{name}.bias", config.width), ROWS, config.width
+                activations.add_rows, out, self.tensor(f"{name}.bias", config.width), ROWS, config.width, 0
             )
         return out

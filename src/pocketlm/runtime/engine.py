@@ -28,26 +28,41 @@ class Engine(ABC):
     def __init__(self, stored: StoredModel, position: np.ndarray) -> None:
         self._tape = Tape(stored.config.context, stored.config.vocab_size, position)
         self._end_token = stored.tokenizer.end_of_text
-        self._lock = threading.Lock()
+        self._lock, self._unbounded = threading.Lock(), stored.config.unbounded
+        self._sequence: list[int] | None = None  # what the state has read, but for its last token
+        self._length = 0
 
     def score(self, windows: list[np.ndarray]) -> Scores:
         """For each window's tokens but the first: the loss in nats, and whether each was the likeliest."""
         with self._lock:
+            self._sequence = None
             return self._score(windows)
 
-    def extend(self, window: np.ndarray, draws: np.ndarray, sampling: Sampling) -> list[int]:
-        """Sample a token for each draw, or until the end token. Tokens already seen are not reread."""
+    def extend(self, sequence: list[int], draws: np.ndarray, sampling: Sampling) -> list[int]:
+        """Append a token for each draw, or until the end token, and return the new ones.
+
+        The list that the last call extended is not read again.
+        """
         with self._lock:
-            tape, count = self._tape, len(draws)
-            resumed = len(window) > 1 and tape.leads_into(window)
-            if not 0 < count <= len(tape.tokens) - len(window):
-                raise ValueError("the window and its continuation must fit the context")
-            tape.write(window)
-            tape.draws[len(window) : len(window) + count] = draws
-            if not resumed:
+            tape, context = self._tape, len(self._tape.tokens) - 1
+            known, self._sequence = self._sequence, None
+            start = len(sequence) - 1 if sequence is known and len(sequence) == self._length else 0
+            if not start:
                 self._reset()
-            self._extend(len(window), count, sampling)
-            return tape.tokens[len(window) : tape.position[0] + 1].tolist()
+            while self._unbounded:
+                # The state holds the past, so the tape can start over.
+                tape.position[0] = 0
+                if len(sequence) - start + len(draws) <= context + 1 or start == len(sequence) - 1:
+                    break
+                stop = min(start + context, len(sequence) - 1)
+                self._read(tape.write(np.array(sequence[start:stop])))
+                start = stop
+            length = tape.write(np.array(sequence[start:]), draws)
+            self._extend(length, len(draws), sampling)
+            new = tape.tokens[length : tape.position[0] + 1].tolist()
+            sequence += new
+            self._sequence, self._length = sequence, len(sequence)
+            return new
 
     def prepare(self, sampling: Sampling) -> None:
         """Compile or load what `extend` needs, so that rates leave it out."""
@@ -58,6 +73,10 @@ class Engine(ABC):
 
     @abstractmethod
     def _score(self, windows: list[np.ndarray]) -> Scores: ...
+
+    @abstractmethod
+    def _read(self, length: int) -> None:
+        """Read the tape up to `length`."""
 
     @abstractmethod
     def _extend(self, length: int, count: int, sampling: Sampling) -> None:
@@ -115,7 +134,12 @@ class CompiledEngine(Engine):
         builder, config = self._builder, self._builder.config
         up = builder.project(f"{name}.up", x, config.up_parts, config.bias)
         hidden = builder.shared("hidden", CHUNK, config.hidden_width)
-        builder.program.add(getattr(activations, config.feed_forward), up, hidden, ROWS, config.hidden_width)
+        if config.feed_forward == "gelu":
+            builder.program.add(activations.gate, up, None, hidden, ROWS, config.hidden_width, True)
+        else:
+            builder.program.add(
+                getattr(activations, config.feed_forward), up, hidden, ROWS, config.hidden_width
+            )
         return builder.project(f"{name}.down", hidden, (config.width,), config.bias)
 
     def _reset(self) -> None:
@@ -125,8 +149,8 @@ class CompiledEngine(Engine):
     def _score(self, windows: list[np.ndarray]) -> Scores:
         program, scores = self._body + self._losses, []
         for window in windows:
-            self._tape.write(window)
             self._reset()
+            self._tape.write(window)
             nats, hits = np.empty(len(window) - 1, np.float32), np.empty(len(window) - 1, bool)
             for start in range(0, len(nats), CHUNK):
                 rows = min(CHUNK, len(nats) - start)
@@ -144,13 +168,17 @@ class CompiledEngine(Engine):
     def prepare(self, sampling: Sampling) -> None:
         self._sampler(sampling).run(1, 1, repeats=0)
 
+    def _read(self, length: int) -> None:
+        while unread := length - int(self._tape.position[0]):
+            self._body.run(min(unread, CHUNK), self._builder.threads)
+
     def _extend(self, length: int, count: int, sampling: Sampling) -> None:
         step, stop, unread = self._sampler(sampling), self._tape.stop, length - int(self._tape.position[0])
         stop[0] = 0
         if unread > 1:
-            for _ in range((unread - 1) // CHUNK):
-                self._body.run(CHUNK, self._builder.threads)
-            step.run((unread - 1) % CHUNK + 1, self._builder.threads)
+            rows = (unread - 1) % CHUNK + 1
+            self._read(length - rows)
+            step.run(rows, self._builder.threads)
             count -= 1
         if count and not stop[0]:
             wall, cpu = time.perf_counter(), time.process_time()
@@ -182,11 +210,16 @@ class SteppedEngine(Engine):
     def _score(self, windows: list[np.ndarray]) -> Scores:
         return self._stepper.score(windows)
 
+    def _read(self, length: int) -> None:
+        self._logits = self._stepper.feed(self._tape.tokens[self._tape.position[0] : length])
+        self._tape.position[0] = length
+
     def _extend(self, length: int, count: int, sampling: Sampling) -> None:
         tape = self._tape
         for seen in range(length, length + count):
-            logits = self._stepper.feed(tape.tokens[tape.position[0] : seen])
-            tape.position[0] = seen
-            run_on_threads(tokens.sample.bind(*tape.sample_arguments(logits, sampling, self._end_token)), 1)
+            self._read(seen)
+            run_on_threads(
+                tokens.sample.bind(*tape.sample_arguments(self._logits, sampling, self._end_token)), 1
+            )
             if tape.stop[0]:
                 break

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..config.model import ModelConfig
 from ..data.tokenizer import Tokenizer
 from .engine import Engine
 from .sampling import Sampling
@@ -27,13 +28,19 @@ class Generation:
     """Iterate over it for the text as it is made; `summary()` then describes the whole."""
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, context: int, prompt: str, sampling: Sampling
+        self, engine: Engine, tokenizer: Tokenizer, config: ModelConfig, prompt: str, sampling: Sampling
     ) -> None:
-        self._engine, self._tokenizer, self._context, self._sampling = engine, tokenizer, context, sampling
-        ids = np.concatenate([[tokenizer.end_of_text], tokenizer.encode(prompt)])
-        if len(ids) > context + 1:
-            log.warning("The prompt has %d tokens; the model reads the last %d.", len(ids) - 1, context)
-        self._prompt = ids[-context:]
+        self._engine, self._tokenizer, self._sampling = engine, tokenizer, sampling
+        self._context, self._bounded = config.context, not config.unbounded
+        self._prompt = [tokenizer.end_of_text, *tokenizer.encode(prompt).tolist()]
+        if self._bounded:
+            if len(self._prompt) > self._context + 1:
+                log.warning(
+                    "The prompt has %d tokens; the model reads the last %d.",
+                    len(self._prompt) - 1,
+                    self._context,
+                )
+            self._prompt = self._prompt[-self._context :]
         self._prefill_seconds = self._decode_seconds = 0.0
         self._decoded = 0
         self.token_ids: list[int] = []
@@ -46,13 +53,14 @@ class Generation:
 
     def _tokens(self) -> Iterator[int]:
         self._engine.prepare(self._sampling)
-        random, window = np.random.default_rng(self._sampling.seed), self._prompt
+        random, window = np.random.default_rng(self._sampling.seed), list(self._prompt)
         made, burst = 0, 1
         while made < self._sampling.max_tokens:
-            if len(window) > self._context:
+            if self._bounded and len(window) > self._context:
                 # The model never trained past its context, so it starts again from the later half.
                 window = window[-(self._context + 1) // 2 :]
-            count = min(burst, self._sampling.max_tokens - made, self._context + 1 - len(window))
+            room = self._context + 1 - len(window) if self._bounded else self._context
+            count = min(burst, self._sampling.max_tokens - made, room)
             started = time.perf_counter()
             new = self._engine.extend(window, random.random(count), self._sampling)
             elapsed = time.perf_counter() - started
@@ -61,7 +69,7 @@ class Generation:
                 self._decoded += len(new)
             else:
                 self._prefill_seconds = elapsed
-            made, window = made + len(new), np.concatenate([window, new])
+            made += len(new)
             burst = max(1, min(16 * burst, int(_BURST_SECONDS * len(new) / elapsed)))
             yield from new
 

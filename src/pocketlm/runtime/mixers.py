@@ -4,7 +4,7 @@ import numpy as np
 
 from ..config.mixers import AttentionSettings, ConvSettings
 from ..kernels.cpu import cached_attention, rotary
-from ..kernels.cpu.conv import gated_conv, keep_last_rows
+from ..kernels.cpu.conv import keep_last_rows, short_conv
 from ..kernels.cpu.kernel import padded
 from ..kernels.cpu.matmul import PANEL
 from .builder import CHUNK, Builder
@@ -33,17 +33,25 @@ def attention(builder: Builder, name: str, settings: AttentionSettings, x: np.nd
     return builder.project(f"{name}.out", mixed, (config.width,), settings.bias)
 
 
-def conv(builder: Builder, name: str, settings: ConvSettings, x: np.ndarray) -> np.ndarray:
-    width, history = builder.config.width, settings.taps - 1
-    channels = settings.mixer_dim or width
-    bcx = builder.allocate(history + CHUNK, 3 * channels)
-    builder.states.append(bcx[:history])
-    builder.linear(f"{name}.bcx", width, (channels,) * 3, settings.bias)(x, bcx[history:])
-    taps, parents = (
-        builder.tensor(f"{name}.taps", settings.taps, channels),
-        np.arange(len(bcx), dtype=np.int64) - 1,
-    )
+def conv_input(builder: Builder, taps: int, width: int) -> np.ndarray:
+    """A buffer whose last CHUNK rows take a convolution's input, after the rows it remembers."""
+    recent = builder.allocate(taps - 1 + CHUNK, width)
+    builder.states.append(recent[:-CHUNK])
+    return recent
+
+
+def add_conv(builder: Builder, recent: np.ndarray, taps: np.ndarray, gated: bool | None = None) -> np.ndarray:
+    (count, channels), parents = taps.shape, np.arange(len(recent), dtype=np.int64) - 1
     mixed = builder.shared("mixed", CHUNK, channels)
-    builder.program.add(gated_conv, bcx, taps, parents, mixed, 1, ROWS, channels, settings.taps, history)
-    builder.program.add(keep_last_rows, bcx, ROWS, history, 3 * channels)
+    builder.program.add(short_conv, recent, taps, parents, mixed, 1, ROWS, channels, count, gated, count - 1)
+    builder.program.add(keep_last_rows, recent, ROWS, count - 1, recent.shape[1])
+    return mixed
+
+
+def conv(builder: Builder, name: str, settings: ConvSettings, x: np.ndarray) -> np.ndarray:
+    width = builder.config.width
+    channels = settings.mixer_dim or width
+    bcx = conv_input(builder, settings.taps, 3 * channels)
+    builder.linear(f"{name}.bcx", width, (channels,) * 3, settings.bias)(x, bcx[-CHUNK:])
+    mixed = add_conv(builder, bcx, builder.tensor(f"{name}.taps", settings.taps, channels), gated=True)
     return builder.project(f"{name}.out", mixed, (width,), settings.bias)

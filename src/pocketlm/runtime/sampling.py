@@ -28,15 +28,15 @@ class Tape:
         self.stop = np.zeros(1, np.int64)
         self._weights = np.zeros(classes, np.float32)
 
-    def leads_into(self, window: np.ndarray) -> bool:
-        """Whether the model has seen all of the window but its last token."""
-        seen = int(self.position[0])
-        return seen == len(window) - 1 and np.array_equal(self.tokens[:seen], window[:seen])
-
-    def write(self, window: np.ndarray) -> None:
-        if not 0 < len(window) <= len(self.tokens) or window.min() < 0 or window.max() >= len(self._weights):
+    def write(self, window: np.ndarray, draws: np.ndarray | tuple[()] = ()) -> int:
+        """Put tokens after those already seen, then the draws for their continuation. Returns where they end."""
+        start = int(self.position[0])
+        stop = start + len(window)
+        fits = start < stop <= len(self.tokens) - len(draws)
+        if not fits or window.min() < 0 or window.max() >= len(self._weights):
             raise ValueError("a window must fit the context and hold only ids of the vocabulary")
-        self.tokens[: len(window)] = window
+        self.tokens[start:stop], self.draws[stop : stop + len(draws)] = window, draws
+        return stop
 
     def sample_arguments(self, logits: np.ndarray, sampling: Sampling, end_token: int) -> tuple[Any, ...]:
         buffers = (logits, self._weights, self.draws, self.tokens, self.position, self.stop)

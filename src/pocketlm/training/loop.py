@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,10 @@ class Position:
     tokens: int = 0
     seconds: float = 0.0
     loss: float = 0.0  # of the latest step
+
+    @property
+    def note(self) -> str:
+        return f"loss {self.loss:.4g}  {self.tokens / self.seconds:,.0f} tokens/s"
 
 
 class Objective(Protocol):
@@ -50,6 +54,16 @@ class Trainer:
         """Every live tensor that the next step depends on, but for the random generators."""
         weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
         return weights | {f"optimizer.{name}": value for name, value in self.optimizer.state().items()}
+
+    def summary(self) -> dict[str, Any]:
+        position = self.position
+        return {
+            "steps": position.steps,
+            "train_seconds": position.seconds,
+            "tokens_per_second": position.tokens / position.seconds,
+            "parameters": self.model.parameter_count(),
+            "backend": self.machine.name,
+        }
 
     def epochs(self) -> float:
         return self.position.tokens / self.objective.epoch_tokens

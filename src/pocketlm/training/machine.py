@@ -13,7 +13,8 @@ from ..config.training import RunConfig, TrainingConfig
 from ..errors import PocketError
 from ..kernels import ops
 from ..kernels.cpu.target import NATIVE_BFLOAT16
-from ..threads import ThreadGovernor
+from ..nn.devices import thread_count
+from ..threads import ThreadGovernor, checked_threads
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,14 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@contextmanager
+def training_environment(threads: int | None) -> Iterator[None]:
+    """The caller's thread count, random generator and gradient mode come back afterwards."""
+    keep_freed_memory()
+    with thread_count(checked_threads(threads)), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        yield
 
 
 def check_memory(run: RunConfig, machine: Machine) -> None:

@@ -187,16 +187,12 @@ class Session:
             log.warning("The model is no better than chance: train for longer, or lower learning_rate.")
         result = {
             "out": str(self._folder.path),
-            "steps": position.steps,
+            **trainer.summary(),
             "kept_step": kept_step,
             "epochs": trainer.epochs(),
-            "train_seconds": position.seconds,
-            "tokens_per_second": position.tokens / position.seconds,
-            "parameters": trainer.model.parameter_count(),
             "bits_per_byte": scores["bits_per_byte"],
             "valid_loss": scores["loss"],
             "valid_bytes": scores["bytes"],
-            "backend": trainer.machine.name,
         }
         self._folder.write_record(status="finished", result=result, **self._identity)
         return result

@@ -7,7 +7,7 @@ import math
 
 from .kernel import Kernel, Team, helper, inline, padded, round_up, share
 from .matmul import PANEL, multiply
-from .rows import MASKED, clear, copy_scaled, dot
+from .rows import MASKED, clear, copy_scaled, dot, gather_rows
 from .target import LANES
 from .vector import Pointer, Vector, exp, largest, load, maximum, splat, store, total, where_less
 
@@ -19,17 +19,6 @@ def scratch_size(time: int, size: int) -> int:
     """Floats that one thread needs."""
     length = padded(time, BLOCK)
     return _TABLES * length * padded(size, PANEL) + 2 * BLOCK * (length + LANES)
-
-
-@helper
-def _gather(source: Pointer, stride: int, target: Pointer, time: int, size: int, scale: float) -> None:
-    """Copy one head to float32 rows whose width is a whole number of panels."""
-    wide = round_up(size, PANEL)
-    for token in range(time):
-        for at in range(0, wide, LANES):
-            store(
-                target + (token * wide + at), load(source + (token * stride + at), size - at) * scale, LANES
-            )
 
 
 @helper
@@ -84,10 +73,10 @@ def attend(
         index, head = task // heads, task % heads
         sequence, ends = qkv + index * time * stride, end + index * time
         keys = sequence + (heads + head // (heads // kv_heads)) * size
-        _gather(sequence + head * size, stride, queries, time, size, 1 / math.sqrt(size))
-        _gather(keys, stride, values, time, size, 1.0)
+        gather_rows(sequence + head * size, stride, queries, wide, time, size, 1 / math.sqrt(size))
+        gather_rows(keys, stride, values, wide, time, size, 1.0)
         _transpose(values, key_panels, time, size)
-        _gather(keys + kv_heads * size, stride, values, time, size, 1.0)
+        gather_rows(keys + kv_heads * size, stride, values, wide, time, size, 1.0)
         low = 0
         for first in range(0, time, BLOCK):
             rows, low = min(BLOCK, time - first), _first_visible(ends, low, first)
@@ -147,9 +136,9 @@ def attend_backward(
         index, kv_head = task // kv_heads, task % kv_heads
         start, ends = index * time * stride, end + index * time
         key_start = start + (heads + kv_head) * size
-        _gather(qkv + (key_start + kv_heads * size), stride, keys, time, size, 1.0)
+        gather_rows(qkv + (key_start + kv_heads * size), stride, keys, wide, time, size, 1.0)
         _transpose(keys, value_panels, time, size)
-        _gather(qkv + key_start, stride, keys, time, size, 1.0)
+        gather_rows(qkv + key_start, stride, keys, wide, time, size, 1.0)
         _transpose(keys, key_panels, time, size)
         clear(d_keys, 2 * table)
         for head in range(kv_head * group, (kv_head + 1) * group):
@@ -157,8 +146,8 @@ def attend_backward(
                 (index * time * heads + head) * size,
                 softmax_terms + 2 * (index * heads + head) * time,
             )
-            _gather(qkv + (start + head * size), stride, queries, time, size, scale)
-            _gather(d_out + out_start, heads * size, d_mixed, time, size, 1.0)
+            gather_rows(qkv + (start + head * size), stride, queries, wide, time, size, scale)
+            gather_rows(d_out + out_start, heads * size, d_mixed, wide, time, size, 1.0)
             low = 0
             for first in range(0, time, BLOCK):
                 rows, low = min(BLOCK, time - first), _first_visible(ends, low, first)

@@ -51,17 +51,21 @@ def rotate(
             source, target = qkv + (start + head * size), out + (start + head * size)
             if gains is not None:
                 scale, gain = _inverse_rms(source, size, eps), gains + (head >= heads) * size
+            if table is None:
+                for at in range(0, size, LANES):
+                    x = load(source + at, size - at)
+                    store(
+                        target + at, x if gains is None else x * scale * load(gain + at, size - at), size - at
+                    )
+                continue
             for at in range(0, half, LANES):
-                left = half - at
+                left, angle = half - at, table + (positions[row] * size + at)
                 x, y = load(source + at, left), load(source + (half + at), left)
                 if gains is not None:
                     x, y = x * scale * load(gain + at, left), y * scale * load(gain + (half + at), left)
-                if table is not None:
-                    angle = table + (positions[row] * size + at)
-                    cos, sin = load(angle, left), load(angle + half, left)
-                    x, y = x * cos - y * sin, y * cos + x * sin
-                store(target + at, x, left)
-                store(target + (half + at), y, left)
+                cos, sin = load(angle, left), load(angle + half, left)
+                store(target + at, x * cos - y * sin, left)
+                store(target + (half + at), y * cos + x * sin, left)
         copy_scaled(qkv + (start + turned * size), out + (start + turned * size), kv_heads * size, 1.0)
 
 
@@ -90,15 +94,15 @@ def rotate_backward(
         start = row * (turned + kv_heads) * size
         for head in range(turned):
             first = start + head * size
-            for at in range(0, half, LANES):
-                left = half - at
-                x, y = load(d_out + (first + at), left), load(d_out + (first + half + at), left)
-                if table is not None:
-                    angle = table + (positions[row] * size + at)
+            if table is None:
+                copy_scaled(d_out + first, d_normed, size, 1.0)
+            else:
+                for at in range(0, half, LANES):
+                    left, angle = half - at, table + (positions[row] * size + at)
+                    x, y = load(d_out + (first + at), left), load(d_out + (first + half + at), left)
                     cos, sin = load(angle, left), load(angle + half, left)
-                    x, y = x * cos + y * sin, y * cos - x * sin
-                store(d_normed + at, x, left)
-                store(d_normed + (half + at), y, left)
+                    store(d_normed + at, x * cos + y * sin, left)
+                    store(d_normed + (half + at), y * cos - x * sin, left)
             if gains is None:
                 copy_scaled(d_normed, d_qkv + first, size, 1.0)
                 continue

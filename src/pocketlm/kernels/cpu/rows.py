@@ -1,6 +1,6 @@
 """Small operations on one row, which kernels are built from."""
 
-from .kernel import inline
+from .kernel import helper, inline
 from .target import LANES
 from .vector import (
     Pointer,
@@ -81,3 +81,19 @@ def exponentiate(x: Pointer, out: Pointer, count: int, peak: float, scale: float
 @inline
 def sigmoid(x: Vector) -> Vector:
     return 1 / (1 + exp(0 - x))
+
+
+@inline
+def flushed(x: Vector) -> Vector:
+    """A gradient that fades along a recurrence would end in denormals, which some CPUs handle very slowly."""
+    return where_less(magnitude(x), 1e-25, 0, x)
+
+
+@helper
+def gather_rows(
+    source: Pointer, stride: int, target: Pointer, wide: int, rows: int, width: int, scale: float
+) -> None:
+    """Copy rows to float32 rows of `wide`, a multiple of LANES, with zeros past `width`."""
+    for row in range(rows):
+        for at in range(0, wide, LANES):
+            store(target + (row * wide + at), load(source + (row * stride + at), width - at) * scale, LANES)

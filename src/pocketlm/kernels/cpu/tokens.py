@@ -37,6 +37,14 @@ def advance(team: Team, position: Pointer, x: Pointer, last: Pointer, rows: int,
         copy_scaled(x + (rows - 1) * width, last, width, 1.0)
 
 
+@Kernel
+def record_row(team: Team, position: Pointer, x: Pointer, rows: Pointer, width: int) -> None:
+    """Count one row as seen, and keep it at its place."""
+    for _ in share(team, 1):
+        copy_scaled(x, rows + position[0] * width, width, 1.0)
+        position[0] += 1
+
+
 @helper
 def _keep_likeliest(weights: Pointer, count: int, wanted: float, by_mass: bool) -> float:
     """Keep the fewest top weights that reach `wanted` in number or mass, and ties. Returns their mass.

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from ...config.mixers import ConvSettings
 from ...kernels import ops
 from ...kernels.layout import Layout
-from ...kernels.portable import pick_rows
+from ...kernels.portable import last_rows
 from ..linear import StackedLinear
 
 
 class ShortConv(nn.Module):
     """out(C * conv(B * x)), where B, C and x are projections of the input.
 
-    Its state is the last taps - 1 values of B * x, as [batch, taps - 1, channels].
+    Its state is the last taps - 1 rows of B, C and x.
     """
 
     def __init__(self, width: int, **settings: Any) -> None:
@@ -30,11 +30,6 @@ class ShortConv(nn.Module):
         self, x: Tensor, state: Tensor | None = None, layout: Layout | None = None
     ) -> tuple[Tensor, Tensor]:
         layout = layout or Layout.plain(x.shape[0], x.shape[1], x.device)
-        bcx, kept = self.bcx(x), len(self.taps) - 1
+        bcx = self.bcx(x)
         mixed = ops.gated_conv(bcx, self.taps, layout, state)
-        tail = layout.tail(kept)
-        gate, _, value = pick_rows(bcx, tail).chunk(3, -1)
-        history = gate * value
-        if state is not None:
-            history = history + pick_rows(state, torch.where(tail < 0, tail + kept, -1))
-        return self.out(mixed), history
+        return self.out(mixed), last_rows(bcx, state, layout, len(self.taps) - 1)

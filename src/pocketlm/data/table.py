@@ -1,0 +1,136 @@
+"""A time series from a CSV file, as spreadsheets and loggers save it."""
+
+import csv
+import io
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from dateutil import parser as dates
+
+from ..errors import PocketError
+from ..text import read_text
+
+_DATE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|\d[ -]?[^\W\d]{3,9}\.?[ -]\d|[^\W\d]{3,9}\.? \d{1,2},? \d{4}"
+)
+_CLOCK_NAME = re.compile(
+    r"|unnamed: 0|#|id|index|t|step|year|month|day|hour|epoch|(date|time).*", re.IGNORECASE
+)
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?") for mark, other in (",.", ".,")
+}
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+_DRESSING = str.maketrans({"−": "-"} | dict.fromkeys(" \u00a0\u202f'’%$€£"))
+
+Row = tuple[int, list[str]]  # the line's number, and its cells
+
+log = logging.getLogger(__name__)
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        if any(cell.strip() for cell in cells) and not (cells[0].startswith("#") and cells[0] != "#"):
+            yield reader.line_num, [cell.strip() for cell in cells]
+
+
+def _separator(text: str) -> str:
+    """The first that splits most lines alike. A comma comes last, as it may be a decimal mark."""
+    for separator in "\t;|":
+        counts = Counter(len(cells) for _, cells in itertools.islice(_rows(text, separator), 200))
+        if counts and counts.most_common(1)[0][0] > 1:
+            return separator
+    return ","
+
+
+def _is_number(cell: str) -> bool:
+    return not _DATE.search(cell) and bool(_NUMBER.fullmatch(cell.translate(_DRESSING)))
+
+
+def _numbers(cells: list[tuple[int, str]], name: str, path: Path) -> list[float]:
+    """One column. Its decimal mark is the comma unless every comma groups thousands."""
+    plain = [cell.translate(_DRESSING) for _, cell in cells]
+    comma = any("," in cell and not _GROUPED[","].fullmatch(cell) for cell in plain)
+    values = []
+    for (line, cell), digits in zip(cells, plain, strict=True):
+        group = "." if comma else ","
+        digits = digits.replace(group, "") if _GROUPED[group].fullmatch(digits) else digits
+        try:
+            values.append(float(digits.replace(",", ".")) if _is_number(cell) else np.nan)
+        except ValueError:
+            values.append(np.nan)
+        if not np.isfinite(values[-1]):
+            raise PocketError(
+                f"{path}, line {line}: column {name!r} holds {cell!r}; put a number there, or delete the row"
+            )
+    return values
+
+
+def _time_order(cells: list[str], path: Path) -> int:
+    """1 if the dates rise and -1 if they fall, whichever of day and month comes first."""
+    some = cells[:: max(1, len(cells) // 200)]
+    for day_first in (False, True):
+        try:
+            times = [
+                dates.parse(cell, datetime(2000, 1, 1), dayfirst=day_first, ignoretz=True) for cell in some
+            ]
+        except (ValueError, OverflowError):
+            return 1  # not dates that we can read: the file's own order stands
+        for direction in (1, -1):
+            if times[::direction] == sorted(times):
+                return direction
+    raise PocketError(f"{path}: the rows are not in order of time; sort them by date")
+
+
+def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.ndarray]:
+    """The names of the numeric columns, and their values as [time, columns], oldest first."""
+    text = read_text(path, encoding)
+    try:
+        rows = list(_rows(text, _separator(text)))
+    except csv.Error as error:
+        raise PocketError(f"{path} is not CSV ({error}): save it as CSV") from None
+    middle = rows[len(rows) // 2 :][:50]
+    width = max((len(cells) for _, cells in middle), default=0)
+    rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
+
+    def mostly(column: int, test: object) -> bool:
+        filled = [cells[column] for _, cells in rows[len(rows) // 2 :][:50] if cells[column]]
+        return 2 * sum(bool(test(cell)) for cell in filled) > len(filled)  # type: ignore[operator]
+
+    numeric = [column for column in range(width) if mostly(column, _is_number)]
+    dated = [column for column in range(width) if mostly(column, _DATE.search)]
+
+    def is_data(cells: list[str]) -> bool:
+        return any(_is_number(cells[column]) for column in numeric) and all(
+            re.search(r"\d", cells[c]) for c in dated
+        )
+
+    # Titles and the header stand above the data; totals and notes may stand below.
+    places = [index for index, (_, cells) in enumerate(rows) if is_data(cells)]
+    if not places:
+        raise PocketError(f"{path} has no column of numbers: give a CSV with one row for each point in time")
+    header = rows[places[0] - 1][1] if places[0] else [f"column {column + 1}" for column in range(width)]
+    body = [row for row in rows[places[0] : places[-1] + 1] if row[1] != header]
+    for line, cells in body:
+        if any(cells[width:]):
+            raise PocketError(
+                f"{path}, line {line}: {len(cells)} cells where other rows have {width}; check its separators"
+            )
+    columns = {
+        column: _numbers([(line, cells[column]) for line, cells in body], header[column], path)
+        for column in numeric
+    }
+    clocks = [column for column in numeric if _CLOCK_NAME.fullmatch(header[column]) and len(numeric) > 1]
+    kept = [column for column in numeric if column not in clocks] or numeric
+    if left_out := [header[column] for column in range(width) if column not in kept and header[column]]:
+        log.info("Not forecast, being times or text: %s.", ", ".join(left_out))
+    direction = _time_order([cells[dated[0]] for _, cells in body], path) if dated else 1
+    if clocks and not dated and (np.diff(columns[clocks[0]]) < 0).all():
+        direction = -1
+    return [header[column] for column in kept], np.array([columns[column] for column in kept]).T[::direction]

@@ -1,0 +1,1 @@
+"""Synthetic, image and forecasting tasks, as objectives for the one training loop."""
