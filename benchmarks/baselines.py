@@ -198,3 +198,17 @@ def train_prototype(text, seconds):
     while (spent := (time.perf_counter() - started) / seconds) < 1:
         step(0.02 * min(1, (1 - spent) / 0.7))
     return model, vocabulary, 256
+
+
+def adamw_stepper(model, tokens, batch, context, lowered):
+    """A function that takes one training step, in bfloat16 if `lowered`."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step():
+        with torch.autocast("cpu", torch.bfloat16, enabled=lowered):
+            loss = loss_of(model, *random_batch(tokens, batch, context))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

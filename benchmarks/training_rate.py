@@ -5,19 +5,14 @@ python benchmarks/training_rate.py
 
 import argparse
 import statistics
-import time
 from functools import partial
 
 import baselines
-import numpy as np
 import torch
 from common import interleaved, print_header, print_machine, print_row, spread
+from rates import rate, trainer_of
 
-from pocketlm.config.overrides import build_run
-from pocketlm.nn import Backbone
-from pocketlm.training.loop import Trainer
-from pocketlm.training.machine import Machine, keep_freed_memory, native_bfloat16
-from pocketlm.training.next_token import NextToken
+from pocketlm.training.machine import keep_freed_memory, native_bfloat16
 
 CPU = torch.device("cpu")
 SHAPES = [
@@ -28,20 +23,9 @@ SHAPES = [
 BATCH = 8
 
 
-def rate(step, tokens):
-    started, steps = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < 1:
-        step()
-        steps += 1
-    return steps * tokens / elapsed
-
-
 def steppers(shape, precision):
-    run = build_run(shape | {"batch_size": BATCH, "steps": 10**9, "precision": precision})
-    config, stream = run.model, np.random.default_rng(0).integers(1, run.model.vocab_size, 2**18)
-    trainer = Trainer(
-        Backbone(config), NextToken(stream, 0, run, CPU), run.training, Machine.for_run(run.training, CPU)
-    )
+    trainer = trainer_of(shape | {"batch_size": BATCH, "precision": precision})
+    config, stream = trainer.model.config, torch.randint(shape["vocab_size"], (2**16,))
     steps = {"pocketlm": partial(next, trainer.steps())}
     for name in ("eager", "compiled"):
         model = baselines.Hybrid(
@@ -49,7 +33,7 @@ def steppers(shape, precision):
         )
         assert sum(weight.numel() for weight in model.parameters()) == trainer.model.parameter_count()
         options = (BATCH, config.context, getattr(torch, precision), name == "compiled")
-        steps[name] = partial(baselines.hybrid_stepper(model, torch.from_numpy(stream), *options), 1e-3)
+        steps[name] = partial(baselines.hybrid_stepper(model, stream, *options), 1e-3)
     return steps
 
 

@@ -148,3 +148,18 @@ def test_doctor_runs_the_cpu_backends_and_explains_the_rest():
     backends = result_of("doctor")["backends"]
     assert all(backends[name]["runs"] for name in ("runtime float", "runtime ternary", "train cpu float32"))
     assert all(check["detail"] for check in backends.values())
+
+
+def test_task_scores_and_plots(tmp_path):
+    process = run("task", "previous", "--steps", 100, "--length", 32, "--classes", 16, "--json", cwd=tmp_path)
+    result = json.loads(process.stdout)
+    assert result["accuracy"] > 0.999
+    assert (tmp_path / result["plot"]).read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_prints_a_table_and_a_profile():
+    options = ("--length", 16, "--set", "width=32", "--repeats", 1, "--profile")
+    process = run("bench", "--mixer", "dplr", "--vary", "path=scan,fft", *options)
+    assert all(
+        word in process.stdout for word in ("dplr 8x16 path=fft", "match MSE", "StateSpaceScanBackward")
+    )

@@ -96,3 +96,38 @@ def test_ids_and_lengths_are_checked_before_a_kernel_runs(model, window):
         model.engine.score([np.array(window)])
     with pytest.raises(ValueError, match="fit the context"):
         model.engine.extend(window, np.zeros(1), Sampling())
+
+
+@pytest.mark.parametrize("ternary", [False, True])
+def test_a_recurrent_model_carries_its_state_past_the_context(ternary, tmp_path, caplog):
+    backbone, prompt = (
+        random_model(mixer="dplr,delta", context=16, tied=False, ternary=ternary),
+        "a long prompt " * 5,
+    )
+    model = pocketlm.load(saved(backbone, tmp_path))
+    for index, _ in enumerate(
+        generation := model.stream(prompt, max_tokens=90, temperature=0, ignore_eos=True)
+    ):
+        if index == 9:
+            model.score("another caller takes the engine")
+    new = generation.token_ids
+    logits = backbone(torch.tensor([[256, *prompt.encode(), *new[:-1]]]))[0][0, 70:]
+    shortfall = logits.max(1).values - logits[range(90), new]
+    assert shortfall.max() <= (0.05 if ternary else 1e-4)
+    assert not caplog.text
+
+
+def test_a_stepping_mode_can_be_chosen_when_loading(float_model, tmp_path):
+    folder = saved(random_model(mixer="gamma"), tmp_path / "exact")
+    lite = saved(
+        random_model(mixer="gamma", mixer_settings={"gamma": {"stepping": "lite"}}), tmp_path / "lite"
+    )
+    scores = [
+        pocketlm.load(path, stepping=mode).score("text")
+        for path, mode in ((folder, "lite"), (lite, None), (folder, None))
+    ]
+    assert scores[0] == scores[1] != scores[2]
+    with pytest.raises(pocketlm.PocketError, match="stepping"):
+        pocketlm.load(folder, stepping="fast")
+    with pytest.raises(pocketlm.PocketError, match="no enhanced gamma"):
+        pocketlm.load(float_model, stepping="lite")

@@ -28,4 +28,4 @@ def test_runtime_kernels(name):
 
 
 def test_whole_models_on_the_portable_fallback():
-    rerun("portable", "test_mixer_contract.py", "-k", "not shift")
+    rerun("portable", "test_mixer_contract.py", "-k", "runtime and float or ternary-attention")

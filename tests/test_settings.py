@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pocketlm import PocketError
-from pocketlm.config.mixers import AttentionSettings, ConvSettings
+from pocketlm.config.mixers import mixer_entry
 from pocketlm.config.overrides import (
     MODEL_KEYS,
     build_run,
@@ -76,10 +76,19 @@ def test_any_value_is_accepted_or_refused_in_one_line(key, value):
 
 def test_the_docs_list_every_setting():
     documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[1] / "docs" / "settings.md").read_text()))
-    keys = {
-        *MODEL_KEYS,
-        *TrainingConfig.model_fields,
-        *AttentionSettings.model_fields,
-        *ConvSettings.model_fields,
-    }
+    of_mixers = (
+        key
+        for name in ("attention", "conv", "gamma", "dplr", "delta")
+        for key in mixer_entry(name).settings.model_fields
+    )
+    keys = {*MODEL_KEYS, *TrainingConfig.model_fields, *of_mixers}
     assert keys <= documented
+
+
+def test_taonet_sizes_its_state_space_mixers_unless_told_otherwise():
+    preset, changed = (
+        run_of("preset=taonet", "mixer=dplr,attention", *more).model for more in ([], ["mixer_dim=64"])
+    )
+    core = preset.settings_of("dplr")
+    assert (core.mixer_dim, core.state_size, core.shift) == (128, 16, "channel")
+    assert (preset.settings_of("attention").mixer_dim, changed.settings_of("dplr").mixer_dim) == (256, 64)

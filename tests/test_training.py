@@ -246,3 +246,11 @@ def test_the_data_folder_can_hold_the_model(corpus, tmp_path):
     (tmp_path / "text").write_bytes(corpus.read_bytes())
     train(tmp_path, tmp_path, 2)
     assert train(tmp_path, tmp_path, 4, resume=True)["steps"] == 4
+
+
+@pytest.mark.parametrize("mixer", ["gamma", "dplr", "selective", "delta", "linear"])
+def test_a_recurrent_mixer_trains_in_ternary_and_survives_packing(mixer, corpus, tmp_path):
+    trained = train(corpus, tmp_path / "model", 150, mixer=mixer, ternary=True, valid=corpus)["bits_per_byte"]
+    pocketlm.export(tmp_path / "model", tmp_path / "file")
+    assert trained < 0.7
+    assert pocketlm.eval(tmp_path / "file", corpus)["bits_per_byte"] == pytest.approx(trained, rel=5e-3)

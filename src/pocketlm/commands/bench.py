@@ -96,7 +96,8 @@ def bench(
         "preset" in fixed,
     )
     with training_environment(threads), progress_bar("Measuring", progress) as update:
-        cases, rows = [], []
+        cases: list[Case] = []
+        rows = []
         for varied, run in grid:
             update(len(cases) / len(grid) / (repeats + 1), "")
             machine = Machine.for_run(

@@ -51,7 +51,7 @@ def _made(name: str, options: dict[str, Any]) -> Task:
 
 
 def _run_of(problem: Task, given: dict[str, Any]) -> RunConfig:
-    defaults = {"mixer": "dplr", "warmup": 0.02} | problem.defaults
+    defaults: dict[str, Any] = {"mixer": "dplr", "warmup": 0.02} | problem.defaults
     if given.get("optimizer") == "adamw":
         defaults |= {"learning_rate": 0.003, "clip": 1.0}
     if not any(given.get(key) is not None for key in BUDGETS):

@@ -5,8 +5,9 @@ import io
 import itertools
 import logging
 import re
+import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -72,20 +73,31 @@ def _numbers(cells: list[tuple[int, str]], name: str, path: Path) -> list[float]
     return values
 
 
+def _day_first(cells: list[str]) -> list[bool]:
+    """The readings of day and month that the dates leave open."""
+    pairs = [match.groups() for cell in cells if (match := re.match(r"(\d{1,2})[-/.](\d{1,2})[-/.]", cell))]
+    if not pairs:
+        return [False]
+    return [first for first in (False, True) if all(int(pair[first]) <= 12 for pair in pairs)]
+
+
 def _time_order(cells: list[str], path: Path) -> int:
-    """1 if the dates rise and -1 if they fall, whichever of day and month comes first."""
-    some = cells[:: max(1, len(cells) // 200)]
-    for day_first in (False, True):
+    """1 if the dates rise, and -1 if they fall."""
+    some, directions = cells[:: max(1, len(cells) // 2000)], set()
+    for first in _day_first(cells):
         try:
             times = [
-                dates.parse(cell, datetime(2000, 1, 1), dayfirst=day_first, ignoretz=True) for cell in some
+                dates.parse(cell, default=datetime(2000, 1, 1), dayfirst=first, ignoretz=True)
+                for cell in some
             ]
         except (ValueError, OverflowError):
             return 1  # not dates that we can read: the file's own order stands
-        for direction in (1, -1):
-            if times[::direction] == sorted(times):
-                return direction
-    raise PocketError(f"{path}: the rows are not in order of time; sort them by date")
+        directions |= {1} if times == sorted(times) else {-1} if times[::-1] == sorted(times) else set()
+    if len(directions) != 1:
+        raise PocketError(
+            f"{path}: the rows are in no clear order of time; sort them by date, written as 2024-01-31"
+        )
+    return directions.pop()
 
 
 def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.ndarray]:
@@ -96,12 +108,12 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
     except csv.Error as error:
         raise PocketError(f"{path} is not CSV ({error}): save it as CSV") from None
     middle = rows[len(rows) // 2 :][:50]
-    width = max((len(cells) for _, cells in middle), default=0)
+    width = min(statistics.multimode(len(cells) for _, cells in middle), default=0)
     rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
 
-    def mostly(column: int, test: object) -> bool:
-        filled = [cells[column] for _, cells in rows[len(rows) // 2 :][:50] if cells[column]]
-        return 2 * sum(bool(test(cell)) for cell in filled) > len(filled)  # type: ignore[operator]
+    def mostly(column: int, test: Callable[[str], object]) -> bool:
+        filled = [cells[column] for _, cells in middle if len(cells) > column and cells[column]]
+        return 2 * sum(bool(test(cell)) for cell in filled) > len(filled)
 
     numeric = [column for column in range(width) if mostly(column, _is_number)]
     dated = [column for column in range(width) if mostly(column, _DATE.search)]

@@ -24,7 +24,7 @@ class StateSpaceScan(Function):
         ctx: Any, u: Tensor, state: Tensor, layout: Layout, *parts: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         system, (batch, time, _) = System(*parts), u.shape
-        width, size, _ = sizes = kernel_sizes(system)
+        width, size, *_ = sizes = kernel_sizes(system)
         parent, last = layout.parent.contiguous(), layout.last.contiguous()
         initial = zero_padded(torch, state, batch, size)
         states, y = initial.new_empty(batch, time, size), torch.empty_like(u)
@@ -50,7 +50,7 @@ class StateSpaceScan(Function):
     def backward(ctx: Any, d_y: Tensor, d_final: Tensor) -> Any:
         u, parent, last, initial, states, *parts = ctx.saved_tensors
         system, (batch, time, _), used = System(*parts), u.shape, d_final.shape[1]
-        width, size, rank = sizes = kernel_sizes(system)
+        width, size, _, rank = sizes = kernel_sizes(system)
         wide, rows = padded(width, PANEL), size if system.factors is None else 2 + rank
         operands = (
             zero_padded(torch, system.write, size, wide),

@@ -7,6 +7,7 @@ import numpy as np
 
 from .cpu.kernel import padded
 from .cpu.matmul import PANEL
+from .cpu.target import LANES
 
 STEP_RANGE = (0.001, 0.1)
 FIRST_STEP = 0.01
@@ -94,10 +95,15 @@ def dplr_system(
     return System(gain[:, None] * write, read, skip, factors=factors)
 
 
-def kernel_sizes(system: System) -> tuple[int, int, int]:
-    """The width, the state size padded for the CPU kernel, and the rank."""
+def kernel_sizes(system: System) -> tuple[int, int, int, int]:
+    """The width, the state size padded to panels and to vectors, and the rank."""
     size, width = system.write.shape
-    return width, padded(size, PANEL), 0 if system.factors is None else len(system.factors) - 2
+    return (
+        width,
+        padded(size, PANEL),
+        padded(size, LANES),
+        0 if system.factors is None else len(system.factors) - 2,
+    )
 
 
 def zero_padded(xp: Any, matrix: Any, rows: int, columns: int) -> Any:
@@ -110,7 +116,7 @@ def zero_padded(xp: Any, matrix: Any, rows: int, columns: int) -> Any:
 
 def scan_operands(xp: Any, system: System) -> tuple[Any, ...]:
     """The system as the CPU kernel's forward pass reads it."""
-    width, size, rank = kernel_sizes(system)
+    width, size, _, rank = kernel_sizes(system)
     return (
         zero_padded(xp, system.write.T, width, size),
         zero_padded(xp, system.read.T, size, padded(width, PANEL)),

@@ -44,7 +44,8 @@ class Case:
             batch, config.context, config.width, device=machine.device, requires_grad=True
         )
         self._tokens = torch.randint(config.vocab_size, (batch, config.context), device=machine.device)
-        self._module, self._inputs = (model, self._tokens) if whole_model else (self._mixer, self._features)
+        self._module: Any = model if whole_model else self._mixer
+        self._inputs = self._tokens if whole_model else self._features
         self._compiled = machine.device.type == "cpu" and all(mixer_entry(name).step for name in config.mixer)
         self._stepper = MixerStepper(self._stored) if self._compiled else None
         self._engine = CompiledEngine(self._stored, 1) if self._compiled and whole_model else None

@@ -24,7 +24,7 @@ def _gate(
 
 
 def _add_core(builder: Builder, system: systems.System, u: np.ndarray) -> np.ndarray:
-    width, size, _ = sizes = systems.kernel_sizes(system)
+    width, size, *_ = sizes = systems.kernel_sizes(system)
     operands = [None if part is None else builder.placed(part) for part in systems.scan_operands(np, system)]
     state, states, y = (
         builder.state(size),
@@ -94,12 +94,14 @@ def gamma(builder: Builder, name: str, settings: GammaSettings, x: np.ndarray) -
 
 
 def dplr(builder: Builder, name: str, settings: DplrSettings, x: np.ndarray) -> np.ndarray:
-    pairs = [
+    rates, angles, detuning = [
         builder.tensor(f"{name}.core.{part}", (settings.state_size + 1) // 2)
         for part in ("log_rates", "angles", "detuning")
     ]
     amplitudes = builder.tensor(f"{name}.core.amplitudes", settings.rank, settings.state_size)
-    system = systems.dplr_system(np, *_core_tensors(builder, name, settings, True), *pairs, amplitudes)
+    system = systems.dplr_system(
+        np, *_core_tensors(builder, name, settings, True), rates, angles, detuning, amplitudes
+    )
     return _around_core(builder, name, settings, x, system)
 
 

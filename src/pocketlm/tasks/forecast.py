@@ -68,7 +68,7 @@ class Sinusoids(_Forecast):
 
     def training_examples(self, random: np.random.Generator, count: int, progress: float) -> Examples:
         features, waves = len(self.names), len(self.names) // 2
-        periods = np.exp(random.uniform(*np.log(_PERIODS), (count, 1, waves)))
+        periods = np.exp(random.uniform(np.log(_PERIODS[0]), np.log(_PERIODS[1]), (count, 1, waves)))
         angles = (
             2 * np.pi * (np.arange(self.length + 1)[:, None] / periods + random.random((count, 1, waves)))
         )

@@ -95,8 +95,16 @@ class PermutedMnist(Task):
         some = self._train.inputs[:2000]
         self._mean, self._spread = float(some.mean()), float(some.std()) or 1.0
         classes = int(max(side.targets.max() for side in sides)) + 1
-        self.model = {"input_features": 1, "head": "class", "outputs": classes, "pooling": "mean"}
-        self.defaults = {"width": 32, "layers": 2, "batch_size": 32, "learning_rate": 0.02, "state_size": 128}
+        self.model = {"input_features": 1, "head": "class", "outputs": classes, "pooling": "last"}
+        self.defaults = {
+            "width": 32,
+            "layers": 2,
+            "batch_size": 32,
+            "learning_rate": 0.02,
+            "dplr.state_size": 128,
+            "gamma.state_size": 128,
+        }
+        self.defaults |= {"shortest_memory": 50, "longest_memory": 2000}  # the answer needs every pixel
 
     def _sequences(self, images: np.ndarray, labels: np.ndarray) -> Examples:
         pixels = images.reshape(len(images), -1)[:, self._order, None].astype(np.float32)

@@ -55,9 +55,9 @@ def native_bfloat16(device: torch.device) -> bool:
 def keep_freed_memory() -> None:
     """Otherwise glibc hands every step's activations back to the system, and the next step faults them in."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 @contextmanager

@@ -29,8 +29,8 @@ def _unrolled_loop(builder: ir.IRBuilder, count: ir.Value, ways: int, body: Call
             body(loop.index, 0)
 
 
-def _tile(rows: int, ways: int) -> Any:
-    """The intrinsic for `rows` rows of one panel of C."""
+def _tile(rows: int, ways: int, halves: tuple[int, ...] = (0, LANES)) -> Any:
+    """The intrinsic for `rows` rows of one panel of C, or of its first half."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         a, (a_row, a_step), b, b_step, c, c_row, columns, depth, accumulate = (
@@ -38,7 +38,7 @@ def _tile(rows: int, ways: int) -> Any:
             for index, value in enumerate(values)
         )
         b_type, c_type = signature.args[2].dtype, signature.args[4].dtype
-        cells = [(row, half) for row in range(rows) for half in (0, LANES)]
+        cells = [(row, half) for row in range(rows) for half in halves]
         zero = constant(FLOATS, 0)
         sums = [{cell: cgutils.alloca_once_value(builder, zero) for cell in cells} for _ in range(ways)]
 
@@ -49,7 +49,7 @@ def _tile(rows: int, ways: int) -> Any:
             )
             right = {
                 half: emit_load(context, builder, builder.gep(b_at, [I64(half)]), b_type, I64(LANES))
-                for half in (0, LANES)
+                for half in halves
             }
             for (row, half), slot in sums[way].items():
                 left = broadcast(builder, builder.load(builder.gep(a_at, [builder.mul(I64(row), a_row)])))
@@ -76,7 +76,7 @@ def _tile(rows: int, ways: int) -> Any:
     return intrinsic(typer)
 
 
-_wide_tile, _row_tile = _tile(_TILE_ROWS, 1), _tile(1, 4)
+_wide_tile, _half_tile, _row_tile = _tile(_TILE_ROWS, 1), _tile(_TILE_ROWS, 1, (0,)), _tile(1, 4)
 
 
 @helper
@@ -100,7 +100,10 @@ def multiply(
         panel, left = b + column // PANEL * b_strides[0], columns - column
         for row in range(0, whole, _TILE_ROWS):
             source, target = a + row * a_strides[0], c + (row * c_row + column)
-            _wide_tile(source, a_strides, panel, b_strides[1], target, c_row, left, depth, accumulate)
+            if left > LANES:
+                _wide_tile(source, a_strides, panel, b_strides[1], target, c_row, left, depth, accumulate)
+            else:
+                _half_tile(source, a_strides, panel, b_strides[1], target, c_row, left, depth, accumulate)
         for row in range(whole, rows):
             source, target = a + row * a_strides[0], c + (row * c_row + column)
             _row_tile(source, a_strides, panel, b_strides[1], target, c_row, left, depth, accumulate)

@@ -2,13 +2,13 @@
 
 Tokens go in blocks that stay in cache: one product brings a block into the state's space, the recurrence
 runs over it in place, and another product takes it out. States are rows of `size` floats, a multiple of
-PANEL. `into` is Bᵀ as [width, size], and `out_of` is Cᵀ as [size, width rounded up to PANEL].
+PANEL, of which the first `used`, a multiple of LANES, count. `into` is Bᵀ as [width, size], and `out_of` is Cᵀ as [size, width rounded up to PANEL].
 
 A is either `dense`, stored transposed, or `factors`: rows a, b, then the columns of P, for
 A = R (I - P Pᵀ), where R h = a * h + b * (h with neighbours swapped). The other one is None.
 """
 
-from .kernel import Kernel, Team, helper, inline, padded, round_up, share
+from .kernel import Kernel, Team, inline, padded, round_up, share
 from .matmul import PANEL, multiply
 from .rows import add_into, clear, copy_scaled, dot, flushed, gather_rows
 from .target import LANES
@@ -30,29 +30,36 @@ def _add_multiple(target: Pointer, source: Pointer, scale: float, size: int) -> 
 
 
 @inline
-def _contract(h: Pointer, factors: Pointer, out: Pointer, size: int, rank: int) -> None:
+def _contract(h: Pointer, factors: Pointer, out: Pointer, size: int, used: int, rank: int) -> None:
     """out = (I - P Pᵀ) h."""
-    copy_scaled(h, out, size, 1.0)
+    copy_scaled(h, out, used, 1.0)
     for column in range(2, 2 + rank):
-        _add_multiple(out, factors + column * size, -dot(factors + column * size, h, size), size)
+        _add_multiple(out, factors + column * size, -dot(factors + column * size, h, used), used)
 
 
-@helper
+@inline
 def _add_transition(
-    h: Pointer, target: Pointer, dense: Pointer, factors: Pointer, spare: Pointer, size: int, rank: int
+    h: Pointer,
+    target: Pointer,
+    dense: Pointer,
+    factors: Pointer,
+    spare: Pointer,
+    size: int,
+    used: int,
+    rank: int,
 ) -> None:
     """target += A h: the step."""
     if dense is not None:
-        multiply(h, (0, 1), dense, (PANEL, size), target, 0, (1, size, size), True)
+        multiply(h, (0, 1), dense, (PANEL, size), target, 0, (1, used, used), True)
     if factors is not None:
-        _contract(h, factors, spare, size, rank)
-        for at in range(0, size, LANES):
+        _contract(h, factors, spare, size, used, rank)
+        for at in range(0, used, LANES):
             x = load(spare + at, LANES)
             turned = load(factors + at, LANES) * x + load(factors + (size + at), LANES) * swap_pairs(x)
             add_into(target + at, turned, LANES)
 
 
-@helper
+@inline
 def _transition_backward(
     h: Pointer,
     g: Pointer,
@@ -62,16 +69,17 @@ def _transition_backward(
     d_transition: Pointer,
     spare: Pointer,
     size: int,
+    used: int,
     rank: int,
 ) -> None:
     """d_h = Aᵀ g, and A's gradient. Here `dense` is A itself."""
     if dense is not None:
-        multiply(g, (0, 1), dense, (PANEL, size), d_h, 0, (1, size, size), False)
-        for row in range(size):
-            _add_multiple(d_transition + row * size, h, g[row], size)
+        multiply(g, (0, 1), dense, (PANEL, size), d_h, 0, (1, used, used), False)
+        for row in range(used):
+            _add_multiple(d_transition + row * size, h, g[row], used)
     if factors is not None:
-        _contract(h, factors, spare, size, rank)
-        for at in range(0, size, LANES):
+        _contract(h, factors, spare, size, used, rank)
+        for at in range(0, used, LANES):
             x, d_y = load(spare + at, LANES), load(g + at, LANES)
             add_into(d_transition + at, d_y * x, LANES)
             add_into(d_transition + (size + at), d_y * swap_pairs(x), LANES)
@@ -79,9 +87,9 @@ def _transition_backward(
             store(spare + at, d_x, LANES)
         for column in range(2, 2 + rank):
             p, d_p = factors + column * size, d_transition + column * size
-            _add_multiple(d_p, spare, -dot(p, h, size), size)
-            _add_multiple(d_p, h, -dot(p, spare, size), size)
-        _contract(spare, factors, d_h, size, rank)
+            _add_multiple(d_p, spare, -dot(p, h, used), used)
+            _add_multiple(d_p, h, -dot(p, spare, used), used)
+        _contract(spare, factors, d_h, size, used, rank)
 
 
 @Kernel
@@ -103,6 +111,7 @@ def scan(
     time: int,
     width: int,
     size: int,
+    used: int,
     rank: int,
 ) -> None:
     """Writes every token's state to `states`. A token goes on from its parent's, from `initial`, or from zero."""
@@ -113,13 +122,13 @@ def scan(
         for first in range(index * time, (index + 1) * time, BLOCK):
             rows, block = min(BLOCK, (index + 1) * time - first), states + first * size
             gather_rows(u + first * width, width, inputs, wide, rows, width, 1.0)
-            multiply(inputs, (wide, 1), into, (PANEL, size), block, size, (rows, size, width), False)
+            multiply(inputs, (wide, 1), into, (PANEL, size), block, size, (rows, used, width), False)
             for row in range(rows):
                 source = parent[first + row]
                 if source >= CONTINUES:
                     before = initial + index * size if source < 0 else states + (index * time + source) * size
-                    _add_transition(before, block + row * size, dense, factors, spare, size, rank)
-            multiply(block, (size, 1), out_of, (PANEL, wide), outputs, wide, (rows, wide, size), False)
+                    _add_transition(before, block + row * size, dense, factors, spare, size, used, rank)
+            multiply(block, (size, 1), out_of, (PANEL, wide), outputs, wide, (rows, wide, used), False)
             for row in range(rows):
                 for at in range(0, width, LANES):
                     direct = load(inputs + (row * wide + at), LANES) * load(skip + at, width - at)
@@ -155,6 +164,7 @@ def scan_backward(
     time: int,
     width: int,
     size: int,
+    used: int,
     rank: int,
 ) -> None:
     """The transposed recurrence in reverse, for rows in which a token's parent is the one before it, or none.
@@ -174,22 +184,24 @@ def scan_backward(
             rows, first = min(BLOCK, time - start), index * time + start
             gather_rows(u + first * width, width, inputs, wide, rows, width, 1.0)
             gather_rows(d_y + first * width, width, d_outputs, wide, rows, width, 1.0)
-            multiply(d_outputs, (wide, 1), read, by_state, d_block, size, (rows, size, width), False)
+            multiply(d_outputs, (wide, 1), read, by_state, d_block, size, (rows, used, width), False)
             for row in range(rows - 1, -1, -1):
                 g, source = d_block + row * size, parent[first + row]
-                for at in range(0, size, LANES):
+                for at in range(0, used, LANES):
                     add_into(g + at, flushed(load(carried + at, LANES)), LANES)
                 if start + row == last[index]:
-                    _add_multiple(g, d_final + index * size, 1.0, size)
+                    _add_multiple(g, d_final + index * size, 1.0, used)
                 if source >= CONTINUES:
                     before = initial + index * size if source < 0 else states + (first + row - 1) * size
-                    _transition_backward(before, g, carried, dense, factors, d_transition, spare, size, rank)
+                    _transition_backward(
+                        before, g, carried, dense, factors, d_transition, spare, size, used, rank
+                    )
                 else:
                     clear(carried, size)
-            shape = (width, size, rows)
+            shape = (width, used, rows)
             multiply(inputs, (1, wide), d_block, by_state, d_into, size, shape, True)
             multiply(d_outputs, (1, wide), states + first * size, by_state, d_read, size, shape, True)
-            multiply(d_block, (size, 1), write, (PANEL, wide), d_inputs, wide, (rows, wide, size), False)
+            multiply(d_block, (size, 1), write, (PANEL, wide), d_inputs, wide, (rows, wide, used), False)
             for row in range(rows):
                 for at in range(0, width, LANES):
                     place, left = row * wide + at, width - at
@@ -198,7 +210,7 @@ def scan_backward(
                     d_in = load(d_inputs + place, LANES) + d_out * load(skip + at, left)
                     store(d_u + ((first + row) * width + at), d_in, left)
         if last[index] < 0:
-            _add_multiple(carried, d_final + index * size, 1.0, size)
+            _add_multiple(carried, d_final + index * size, 1.0, used)
         copy_scaled(carried, d_initial + index * size, size, 1.0)
 
 

@@ -35,7 +35,9 @@ class Core(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         with scans.full_precision(u):
             system = self.system()
-        return scans.state_space(u, system, state, layout or Layout.plain(*u.shape[:2], u.device), self.path)
+        return scans.state_space(
+            u, system, state, layout or Layout.plain(u.shape[0], u.shape[1], u.device), self.path
+        )
 
 
 class GammaCore(Core):
@@ -66,7 +68,9 @@ class DplrCore(Core):
         super().__init__(width, size, True, path)
         self.write.data *= (size / width) ** 0.5
         pairs = (size + 1) // 2
-        self.log_rates = nn.Parameter(-torch.linspace(*map(math.log, time_scales), pairs))
+        self.log_rates = nn.Parameter(
+            -torch.linspace(math.log(time_scales[0]), math.log(time_scales[1]), pairs)
+        )
         # A pair turns between about a radian in its lifetime and half a turn a token.
         slowest = self.log_rates.detach()
         self.register_buffer(

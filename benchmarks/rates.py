@@ -1,0 +1,27 @@
+"""Timing training steps inside this process."""
+
+import time
+
+import numpy as np
+import torch
+
+from pocketlm.config.overrides import build_run, with_preset
+from pocketlm.nn import Backbone
+from pocketlm.training.loop import Trainer
+from pocketlm.training.machine import Machine
+from pocketlm.training.next_token import NextToken
+
+
+def rate(step, tokens):
+    started, steps = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < 1:
+        step()
+        steps += 1
+    return steps * tokens / elapsed
+
+
+def trainer_of(settings):
+    """The product's own trainer, on random tokens."""
+    run, cpu = build_run(with_preset(settings | {"steps": 10**9})), torch.device("cpu")
+    objective = NextToken(np.random.default_rng(0).integers(1, run.model.vocab_size, 2**18), 0, run, cpu)
+    return Trainer(Backbone(run.model), objective, run.training, Machine.for_run(run.training, cpu))
