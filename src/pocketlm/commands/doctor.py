@@ -25,6 +25,7 @@ from ..runtime.engine import CompiledEngine
 from ..threads import usable_threads
 from ..training.machine import Machine, native_bfloat16
 
+_MIXERS = ("conv", "attention", "gamma", "dplr", "delta")  # between them they use every kind of kernel
 _TOKENS = np.arange(40) * 37 % 257
 
 
@@ -34,7 +35,7 @@ class _Unavailable(Exception):
 
 def _model(ternary: bool = False) -> Backbone:
     torch.manual_seed(0)
-    model = Backbone(ModelConfig(width=32, layers=2, context=64, ternary=ternary))
+    model = Backbone(ModelConfig(width=32, layers=len(_MIXERS), mixer=_MIXERS, context=64, ternary=ternary))
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)  # branches start at zero, which would hide their faults
     return model
