@@ -76,7 +76,7 @@ class MambaModel(nn.Module):
 
 
 def report_mamba(repeats):
-    """The peer has more layers, as its blocks have no feed-forward, and takes whichever precision is faster."""
+    """The peer has more layers, as its blocks have no feed-forward, and gets its faster precision."""
     print_header("Model", "pocketlm, tokens/s", "mambapy", "Ratio", "Peak MB")
     for mixer in ("selective", "delta"):
         trainer = trainer_of(

@@ -9,9 +9,12 @@ from pocketlm.data.table import read_series
 EXPECTED = [[1200.5, -3.0], [1300.25, 4.5], [990.0, 0.125]]
 SAVED_AS = {
     "clean": "date,load,heat\n2024-01-12,1200.5,-3\n2024-01-13,1300.25,4.5\n2024-02-01,990,0.125\n",
-    "german": "Werte 2024;;\r\n\r\ndate;load;heat\r\n12.01.2024;1.200,5;-3\r\n13.01.2024;1.300,25;4,5\r\n;;\r\n01.02.2024;990;0,125\r\n",
-    "grouped": 'date,load,heat\n"Jan 12, 2024","1,200.50",−3\n"Jan 13, 2024","1,300.25",4.5\n"Feb 1, 2024",990,0.125\nTotal,3490.75,1.625',
-    "newest first": "date\tload\theat\n2/1/2024\t990\t0.125\n1/13/2024\t1300.25\t4.5\n1/12/2024\t1200.5\t-3\n",
+    "german": "Werte 2024;;\r\n\r\ndate;load;heat\r\n12.01.2024;1.200,5;-3\r\n"
+    "13.01.2024;1.300,25;4,5\r\n;;\r\n01.02.2024;990;0,125\r\n",
+    "grouped": 'date,load,heat\n"Jan 12, 2024","1,200.50",−3\n'
+    '"Jan 13, 2024","1,300.25",4.5\n"Feb 1, 2024",990,0.125\nTotal,3490.75,1.625',
+    "newest first": "date\tload\theat\n2/1/2024\t990\t0.125\n"
+    "1/13/2024\t1300.25\t4.5\n1/12/2024\t1200.5\t-3\n",
     "indexed": "# a comment\n,site,load,heat\n0,a,1200.5,-3\n1,a,1300.25,4.5\n2,a,990,1.25e-1\n",
 }
 

@@ -58,7 +58,7 @@ def pick_rows(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def last_rows(x: Tensor, earlier: Tensor | None, layout: Layout, count: int) -> Tensor:
-    """The `count` rows that lead up to each sequence's end, drawing on `earlier`, the result of the call before."""
+    """The `count` rows that lead up to each sequence's end, drawing on the last call's, `earlier`."""
     tail = layout.tail(count)
     rows = pick_rows(x, tail)
     return rows if earlier is None else rows + pick_rows(earlier, torch.where(tail < 0, tail + count, -1))

@@ -55,7 +55,7 @@ def _gated_by(layout: Layout, gates: Tensor) -> Tensor:
 def memory(
     qk: Tensor, v: Tensor, gates: Tensor, state: Tensor | None, layout: Layout, erases: bool
 ) -> tuple[Tensor, Tensor]:
-    """The recurrence of `cpu/memory.py`. Gates are [batch, time, heads, 3]; a state is [batch, heads, size, depth]."""
+    """See `cpu/memory.py`. Gates are [batch, time, heads, 3], and a state [batch, heads, size, depth]."""
     batch, time, heads, _ = gates.shape
     shape, gates = (
         (batch, heads, qk.shape[2] // (2 * heads), v.shape[2] // heads),

@@ -29,7 +29,7 @@ class Tape:
         self._weights = np.zeros(classes, np.float32)
 
     def write(self, window: np.ndarray, draws: np.ndarray | tuple[()] = ()) -> int:
-        """Put tokens after those already seen, then the draws for their continuation. Returns where they end."""
+        """Put tokens after those already seen, then the draws for their continuation. Returns their end."""
         start = int(self.position[0])
         stop = start + len(window)
         fits = start < stop <= len(self.tokens) - len(draws)

@@ -1,4 +1,4 @@
-"""One mixer stepped in the runtime on given inputs, to time it and to compare it with its whole-sequence pass."""
+"""One mixer stepped in the runtime on given inputs, to time it and to check it."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class MixerStepper:
         builder.program.add(tokens.record_row, builder.position, y, self._outputs, config.width)
 
     def step_through(self, inputs: np.ndarray, fresh: bool = True) -> np.ndarray:
-        """Outputs for [time, width], one token at a time. Unless `fresh`, a recurrent state goes on from before."""
+        """Outputs for [time, width], one token at a time. Unless `fresh`, a recurrent state carries on."""
         self._inputs[: len(inputs)] = inputs  # fails if they pass the context
         for state in (self._builder.position, *(self._builder.states if fresh else ())):
             state.fill(0)

@@ -58,7 +58,7 @@ class _Forecast(Task):
 
 
 class Sinusoids(_Forecast):
-    """Each example mixes as many sinusoids as half its features, with fresh periods, phases and weights, and noise."""
+    """Each example mixes half as many sinusoids as it has features, all drawn afresh, and noise."""
 
     def __init__(self, size: str = "simple") -> None:
         if size not in SIZES:

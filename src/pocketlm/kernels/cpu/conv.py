@@ -60,7 +60,7 @@ def short_conv_backward(
     taps: int,
     gated: bool | None,
 ) -> None:
-    """`scratch` is zeros of [threads, taps + time, width]; a thread leaves its weight gradient at the front."""
+    """`scratch` is zeros of [threads, taps + time, width]; each thread's weight gradient ends up in front."""
     stride = width if gated is None else 3 * width
     d_weight = scratch + team[0] * (taps + time) * width
     d_inputs = d_weight + taps * width

@@ -103,7 +103,7 @@ def _step_backward(
     depth: int,
     erases: bool | None,
 ) -> None:
-    """The state after the step follows `before`. `d_pairs` takes a vector to be summed for each of q's and k's entries."""
+    """The state after the step follows `before`. `d_pairs` takes an unsummed vector an entry of q and k."""
     keep, shift, write, wide = gates[0], gates[1], gates[2], round_up(depth, LANES)
     key, after = query + round_up(size, LANES), before + size * wide
     d_keep, d_shift, d_write = splat(0), splat(0), splat(0)
@@ -155,7 +155,7 @@ def memory_scan_backward(
     depth: int,
     erases: bool | None,
 ) -> None:
-    """`d_states` holds the final states' gradient and receives the initial ones'. No state was saved a token."""
+    """`d_states` holds the final states' gradient and receives the initial ones'."""
     wide, long = round_up(depth, LANES), round_up(size, LANES)
     area, query = size * wide, scratch + team[0] * scratch_stride
     key, d_pairs, d_state = query + long, query + 2 * long, query + 2 * long * (1 + LANES)
@@ -208,7 +208,7 @@ def memory_scan_backward(
 def gates_of_logits(
     team: Team, logits: Pointer, rule: Pointer, gates: Pointer, rows: int, heads: int, count: int
 ) -> None:
-    """Each head's gates: the rule's first row, plus its later rows weighted by the sigmoids of `count` logits."""
+    """Each head's gates: the rule's first row, plus later rows weighted by the sigmoids of the logits."""
     for cell in share(team, rows * heads):
         mixed = load(rule, 3)
         for index in range(count):

@@ -2,7 +2,8 @@
 
 Tokens go in blocks that stay in cache: one product brings a block into the state's space, the recurrence
 runs over it in place, and another product takes it out. States are rows of `size` floats, a multiple of
-PANEL, of which the first `used`, a multiple of LANES, count. `into` is Bᵀ as [width, size], and `out_of` is Cᵀ as [size, width rounded up to PANEL].
+PANEL, of which the first `used`, a multiple of LANES, count. `into` is Bᵀ as [width, size], and
+`out_of` is Cᵀ as [size, width rounded up to PANEL].
 
 A is either `dense`, stored transposed, or `factors`: rows a, b, then the columns of P, for
 A = R (I - P Pᵀ), where R h = a * h + b * (h with neighbours swapped). The other one is None.
@@ -114,7 +115,7 @@ def scan(
     used: int,
     rank: int,
 ) -> None:
-    """Writes every token's state to `states`. A token goes on from its parent's, from `initial`, or from zero."""
+    """Writes each token's state to `states`. It goes on from its parent's, from `initial`, or from zero."""
     wide = round_up(width, PANEL)
     inputs = scratch + team[0] * scratch_stride
     outputs, spare = inputs + BLOCK * wide, inputs + 2 * BLOCK * wide
@@ -169,8 +170,8 @@ def scan_backward(
 ) -> None:
     """The transposed recurrence in reverse, for rows in which a token's parent is the one before it, or none.
 
-    `write` is B as [size, wide] and `read` is C as [width, size]. A thread's `sums` start at zero and take the
-    gradients of Bᵀ, C, D and A in that order.
+    `write` is B as [size, wide] and `read` is C as [width, size]. A thread's `sums` start at zero, and
+    take the gradients of Bᵀ, C, D and A in that order.
     """
     wide = round_up(width, PANEL)
     inputs, d_into = scratch + team[0] * scratch_stride, sums + team[0] * sums_stride
