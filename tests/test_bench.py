@@ -40,3 +40,9 @@ def test_a_preset_measures_the_whole_model():
 def test_a_setting_that_no_mixer_has_is_refused():
     with pytest.raises(pocketlm.PocketError, match="'rank'"):
         pocketlm.bench("conv", vary={"rank": [1, 2]})
+
+
+@pytest.mark.parametrize("key", ["layers", "learning_rate"])
+def test_a_setting_that_cannot_matter_is_refused(key):
+    with pytest.raises(pocketlm.PocketError, match="does not affect"):
+        pocketlm.bench("conv", vary={key: [1, 2]})

@@ -128,3 +128,9 @@ def test_generating_equals_the_whole_sequence_pass(settings, tmp_path):
     new = pocketlm.generate(saved(model, tmp_path), "a prompt", max_tokens=60, temperature=0, ignore_eos=True)
     tokens = torch.tensor([[256, *b"a prompt", *new["token_ids"]]])
     assert model(tokens[:, :-1])[0].argmax(-1)[0, 8:].tolist() == new["token_ids"]
+
+
+def test_a_module_cast_to_bfloat16_stays_close(mixer):
+    x = torch.randn(2, 40, WIDTH)
+    expected = mixer(x)[0]
+    assert (mixer.bfloat16()(x.bfloat16())[0] - expected).norm() < 0.1 * expected.norm()

@@ -45,7 +45,7 @@ def test_resolved_settings_build_the_same_run():
     ("assignments", "message"),
     [
         (["learning_rat=1"], "unknown setting 'learning_rat' .did you mean learning_rate"),
-        (["mixer=conv", "heads=2"], "unknown setting 'heads'.* conv layers"),
+        (["mixer=conv", "heads=2"], "'heads' belongs to attention"),
         (["mixer=atention"], "unknown mixer 'atention' .did you mean attention"),
         (["width=wide"], "setting width = 'wide'"),
         (["width=true"], "setting width = True"),

@@ -46,6 +46,7 @@ def test_numbers_without_a_header_come_back_exactly(values, separator, tmp_path_
         ("a,b\n1,2\n3,NaN\n5,6\n7,8", "line 3: column 'b' holds 'NaN'"),
         ("a,b\n1,2\n3,4,5\n5,6\n7,8", "line 3: 3 cells"),
         ("a,b\nx,y\nz,w", "no column of numbers"),
+        ("date,b\n2024-01-13,1\n2024-01-13,2\n2024-01-14,3\n2024-01-14,4", "several rows for one"),
         ("", "no column of numbers"),
         ("date,b\n2024-01-13,1\n2024-03-15,2\n2024-02-14,3", "sort them by date"),
     ],

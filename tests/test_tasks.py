@@ -107,8 +107,9 @@ def test_a_series_is_split_in_time_before_it_is_standardised(tmp_path):
 
     assert rows(series.training_examples(rng(), 5000, 0).targets).max() == 799
     test = series.test_examples(rng())
-    assert rows(test.targets).tolist() == list(range(820, 1000))
-    assert (rows(test.inputs[:, -30:]) == rows(test.targets) - 1).all()
+    assert np.isnan(rows(test.targets)[:10]).all()
+    assert rows(test.targets)[10:].tolist() == list(range(800, 1000))
+    assert rows(test.inputs[:, -30:])[10:].tolist() == list(range(799, 999))
 
 
 def test_a_forecast_beats_repeating_and_plots_any_column_name(tmp_path):
@@ -136,3 +137,11 @@ def test_a_forecast_beats_repeating_and_plots_any_column_name(tmp_path):
 def test_bad_options_are_named(name, options, message):
     with pytest.raises(PocketError, match=message):
         pocketlm.task(name, **options)
+
+
+@pytest.mark.parametrize("size", forecast.SIZES)
+def test_the_linear_baseline_is_a_real_one(size):
+    task = forecast.Sinusoids(size)
+    test = task.test_examples(np.random.default_rng(1))
+    scores = task.scores(test, test.targets)
+    assert scores["mse"] == 0 and 0.0025 < scores["linear_mse"] < scores["repeat_last_mse"] / 5

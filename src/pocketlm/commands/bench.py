@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.mixers import mixer_names
-from ..config.overrides import build_run, known_keys, with_preset
-from ..config.training import RunConfig
+from ..config.overrides import MODEL_KEYS, build_run, known_keys, with_preset
+from ..config.training import RunConfig, TrainingConfig
 from ..errors import PocketError
 from ..formats.files import write_atomically
 from ..lab.timing import Case, rate
@@ -27,6 +27,15 @@ def _listed(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | int | float) else list(values)
 
 
+def _check_that_it_matters(key: str, whole_model: bool) -> None:
+    if key in MODEL_KEYS and key not in ("width", "context", "ternary", "bias") and not whole_model:
+        raise PocketError(
+            f"setting {key} does not affect a mixer alone: add --preset to measure a whole model"
+        )
+    if key in TrainingConfig.model_fields and key not in ("batch_size", "precision", "kernels", "seed"):
+        raise PocketError(f"setting {key} does not affect what bench measures: leave it out")
+
+
 def _grid(
     mixers: list[str], axes: dict[str, list[Any]], fixed: dict[str, Any], whole_model: bool
 ) -> list[tuple[dict[str, Any], RunConfig]]:
@@ -35,6 +44,7 @@ def _grid(
     for key in {*axes, *fixed} - {"preset"}:
         if not any(key in known for known in keys.values()):
             build_run({"mixer": mixers[0], key: None})  # raises, naming it
+        _check_that_it_matters(key, whole_model)
     cases = []
     for mixer in mixers:
         own = {key: values for key, values in axes.items() if key in keys[mixer]}
@@ -100,9 +110,7 @@ def bench(
         rows = []
         for varied, run in grid:
             update(len(cases) / len(grid) / (repeats + 1), "")
-            machine = Machine.for_run(
-                run.training.model_copy(update={"compile": False}), choose_device(device), threads or 1
-            )
+            machine = Machine.for_run(run.training, choose_device(device), threads)
             check_memory(run, machine)
             cases.append(Case(run, machine, "preset" in fixed))
             for measure in MEASURES:

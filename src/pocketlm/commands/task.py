@@ -32,6 +32,19 @@ TASKS: dict[str, Any] = {
     "forecast": forecast.Sinusoids,
 }
 DEFAULT_SECONDS = 30.0
+_SET_BY_THE_TASK = frozenset(
+    {
+        "vocab_size",
+        "context",
+        "tokenizer",
+        "tied",
+        "valid_fraction",
+        "text_limit",
+        "short_rows",
+        "token_dropout",
+        "keep_best",
+    }
+)
 _LONGER = 4
 _MAX_SIZE = 2**16
 
@@ -45,8 +58,8 @@ def _made(name: str, options: dict[str, Any]) -> Task:
     for key, value in options.items():
         if key not in inspect.signature(kind).parameters:
             raise PocketError(f"--{key} does not apply to this form of {name}: leave it out")
-        if type(value) is int and not 1 <= value <= _MAX_SIZE:
-            raise PocketError(f"--{key} is {value}: give a number from 1 to {_MAX_SIZE}")
+        if key in ("length", "classes", "items") and not (isinstance(value, int) and 1 <= value <= _MAX_SIZE):
+            raise PocketError(f"--{key} is {value!r}: give a number from 1 to {_MAX_SIZE}")
     return kind(**options)
 
 
@@ -91,6 +104,10 @@ def task(
     given = given_settings(
         config, set, time=time, steps=steps, mixer=mixer, preset=preset, ternary=ternary, seed=seed
     )
+    for key in _SET_BY_THE_TASK.intersection(set or ()):
+        raise PocketError(
+            f"setting {key} does not apply to a task: leave it out, or use --length or --classes"
+        )
     picture = unused_path(f"task-{name}", ".png") if plot is True else Path(plot) if plot else None
     if picture and (picture.exists() or picture.suffix.lower() != ".png"):
         raise PocketError(f"cannot plot to {picture}: give a new file name that ends in .png")
@@ -126,7 +143,7 @@ def task(
 
         measure = next(iter(scores))
         title = f"{name} with {', '.join(run.model.mixer)}: {measure} {scores[measure]:.4g}"
-        write_atomically(picture, draw(title, test, predictions, getattr(problem, "names", None)))
+        write_atomically(picture, draw(title, problem, test, predictions))
     described = {
         "task": name,
         "length": problem.length,

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import PocketError
 from ..text import read_text
 from .base import suggestion
-from .mixers import mixer_entry
+from .mixers import mixer_entry, mixer_names
 from .model import ModelConfig
 from .presets import PRESETS
 from .training import RunConfig, TrainingConfig
@@ -35,12 +35,14 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def parse_sweeps(sweeps: Iterable[str]) -> dict[str, list[Any]]:
     """KEY=A,B,C entries."""
-    values = {}
+    values: dict[str, list[Any]] = {}
     for sweep in sweeps:
         key, equals, listed = (part.strip() for part in sweep.partition("="))
         if not equals:
             raise PocketError(f"--vary {sweep}: write it as KEY=A,B")
-        values[key] = [parse_assignments([f"{key}={value}"])[key] for value in listed.split(",")]
+        values.setdefault(key, []).extend(
+            parse_assignments([f"{key}={value}"])[key] for value in listed.split(",")
+        )
     return values
 
 
@@ -115,6 +117,10 @@ def build_run(values: Mapping[str, Any]) -> RunConfig:
     known, mixer_keys = known_keys(values), _mixer_keys(values)
     for key in values:
         if key not in known:
+            if owners := [name for name in mixer_names() if key in mixer_entry(name).settings.model_fields]:
+                raise PocketError(
+                    f"setting {key!r} belongs to {', '.join(owners)} layers: add one, or leave it out"
+                )
             hint = suggestion(key, known)
             raise PocketError(
                 f"unknown setting {key!r}{hint} for a model of {' and '.join(mixer_keys)} "

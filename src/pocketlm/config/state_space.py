@@ -4,6 +4,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from ..errors import PocketError
 from .base import MixerSettings, Size
 
 Stepping = Literal["exact", "balanced", "lite"]
@@ -44,6 +45,10 @@ class GammaSettings(StateSpaceSettings):
     stepping: Stepping = "exact"
 
     def resolved(self, width: int) -> Self:
+        if self.variant != "enhanced" and self.stepping != "exact":
+            raise PocketError(
+                f"stepping {self.stepping} needs the enhanced variant, not {self.variant}: leave it out"
+            )
         method = self.discretisation or ("euler" if self.variant == "baseline" else "bilinear")
         return super().resolved(width).model_copy(update={"discretisation": method})
 

@@ -20,8 +20,9 @@ from ..text import read_text
 _DATE = re.compile(
     r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|\d[ -]?[^\W\d]{3,9}\.?[ -]\d|[^\W\d]{3,9}\.? \d{1,2},? \d{4}"
 )
+_TIME = re.compile(r"\d:\d\d")
 _CLOCK_NAME = re.compile(
-    r"|unnamed: 0|#|id|index|t|step|year|month|day|hour|epoch|(date|time).*", re.IGNORECASE
+    r"|unnamed: 0|#|id|index|t|step|year|month|day|hour|minute|second|epoch|(date|time).*", re.IGNORECASE
 )
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?") for mark, other in (",.", ".,")
@@ -142,6 +143,13 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
     kept = [column for column in numeric if column not in clocks] or numeric
     if left_out := [header[column] for column in range(width) if column not in kept and header[column]]:
         log.info("Not forecast, being times or text: %s.", ", ".join(left_out))
+    stamps = sorted({*dated, *clocks, *(column for column in range(width) if mostly(column, _TIME.search))})
+    moments = [tuple(cells[column] for column in stamps) for _, cells in body]
+    # A few may repeat, as an hour does when the clocks go back.
+    if dated and len(set(moments)) < 0.9 * len(moments):
+        raise PocketError(
+            f"{path} has several rows for one point in time: give each series a column of its own"
+        )
     direction = _time_order([cells[dated[0]] for _, cells in body], path) if dated else 1
     if clocks and not dated and (np.diff(columns[clocks[0]]) < 0).all():
         direction = -1

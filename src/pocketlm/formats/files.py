@@ -28,7 +28,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     except OSError as error:
         raise PocketError(
-            f"cannot write {path}: {error.strerror}; make room, or choose another place"
+            f"cannot write {path}: {error.strerror}; check its folder and the free space"
         ) from None
     finally:
         if partial.exists():

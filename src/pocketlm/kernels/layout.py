@@ -25,6 +25,8 @@ class Layout:
     @classmethod
     def plain(cls, batch: int, time: int, device: torch.device) -> Self:
         """Each row is one sequence that continues the incoming state."""
+        if time < 1:
+            raise ValueError("a sequence needs at least one token")
         index = torch.arange(time, device=device).repeat(batch, 1)
         return cls(
             index - 1,
@@ -42,6 +44,8 @@ class Layout:
         index = torch.arange(time, device=starts.device).expand(batch, time)
         if lengths is None:
             lengths = index.new_full([batch], time)
+        elif lengths.shape != (batch,) or lengths.min() < 0 or lengths.max() > time:
+            raise ValueError(f"lengths must be {batch} numbers from 0 to {time}")
         starts = starts | (index >= lengths[:, None])
         begin = torch.where(starts, index, -1).cummax(1).values
         following = torch.where(starts, index, time).roll(-1, 1)
@@ -51,8 +55,9 @@ class Layout:
         return cls(parent, index - begin.clamp(min=0), end, begin < 0, lengths - 1)
 
     @classmethod
-    def padded(cls, lengths: Tensor, time: int) -> Self:
+    def padded(cls, lengths: Tensor | list[int], time: int) -> Self:
         """One sequence a row, padded on the right."""
+        lengths = torch.as_tensor(lengths)
         return cls.packed(lengths.new_zeros((len(lengths), time), dtype=torch.bool), lengths)
 
     def before(self, index: Tensor) -> Tensor:

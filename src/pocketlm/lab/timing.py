@@ -1,5 +1,6 @@
 """One case of `bench`: a mixer alone, or a whole model, at one batch size and length."""
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -108,6 +109,7 @@ class Case:
 
     def profile(self, count: int = 12) -> list[dict[str, Any]]:
         """The operations that take the most of a forward and backward pass."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # otherwise it logs its start and stop
         with torch.profiler.profile() as profiler:
             for _ in range(3):
                 self.forward_backward()

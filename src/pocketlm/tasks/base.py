@@ -1,7 +1,7 @@
 """What a task provides, and how a model is trained and scored on one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ class Task(ABC):
     model: dict[str, Any]  # the backbone's input and head
     defaults: dict[str, Any]  # settings that suit it
     length: int
+    names: Sequence[str] = ()  # of a forecast's features
     epoch_examples: float = float("inf")
 
     @abstractmethod
@@ -35,6 +36,10 @@ class Task(ABC):
     @abstractmethod
     def test_examples(self, random: np.random.Generator) -> Examples:
         """Examples that training never sees."""
+
+    def baselines(self, test: Examples) -> dict[str, np.ndarray]:
+        """Simple methods' predictions, by name."""
+        return {}
 
     def scores(self, test: Examples, predictions: np.ndarray) -> dict[str, float]:
         scored = test.targets != UNSCORED

@@ -1,5 +1,6 @@
 """Next-step forecasting, beside repeat-last and linear baselines."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,11 @@ SIZES = {"simple": (192, 4), "moderate": (320, 6), "long": (768, 8)}  # length a
 _NOISE = 0.05
 _PERIODS = (6, 96)
 _TEST_SHARE = 0.2
-_MOST_REGRESSORS = 1024
+_MOST_REGRESSORS = 512
+_ROWS_A_REGRESSOR = 20
 _FEWEST_ROWS = 100
+
+log = logging.getLogger(__name__)
 
 
 def _shifted(windows: np.ndarray) -> Examples:
@@ -26,8 +30,9 @@ def _shifted(windows: np.ndarray) -> Examples:
     )
 
 
-def _lagged(examples: Examples, lags: int) -> np.ndarray:
-    recent = sliding_window_view(examples.inputs, lags, 1)[:, -examples.targets.shape[1] :]
+def _lagged(examples: Examples, lags: int, stride: int = 1) -> np.ndarray:
+    """A row for every `stride`-th target: each feature's last `lags` values, and a one."""
+    recent = sliding_window_view(examples.inputs, lags, 1)[:, -examples.targets.shape[1] :: stride]
     return np.pad(recent.reshape(-1, lags * examples.inputs.shape[2]), [(0, 0), (0, 1)], constant_values=1)
 
 
@@ -38,23 +43,33 @@ class _Forecast(Task):
         self.defaults = {"width": 64, "layers": 2, "batch_size": 16, "learning_rate": 0.01}
 
     def _linear(self, test: Examples) -> np.ndarray:
-        """Least squares on every feature's recent values, fitted to training examples."""
-        lags = max(1, min(self.length // 4, _MOST_REGRESSORS // len(self.names)))
-        fitted = self.training_examples(np.random.default_rng(0), -(-60_000 // self.length), 1.0)
-        inputs, targets = _lagged(fitted, lags), fitted.targets.reshape(-1, len(self.names))
-        gram = (inputs.T @ inputs).astype(float) + 1e-4 * len(inputs) * np.eye(inputs.shape[1])
-        weights = np.linalg.solve(gram, inputs.T @ targets)
-        rows = (Examples(test.inputs[row, None], test.targets[row, None]) for row in range(len(test.inputs)))
-        return np.array([_lagged(row, lags) @ weights for row in rows])
+        """Least squares, fitted to a few rows each of many training examples: one's rows are all alike."""
+        features, stride, random = len(self.names), max(1, self.length // 20), np.random.default_rng(0)
+        regressors = min(_MOST_REGRESSORS, self.epoch_examples * self.length / _ROWS_A_REGRESSOR)
+        lags = max(1, min(self.length // 4, int(regressors / features)))
+        gram, moments = np.eye(lags * features + 1), np.zeros((lags * features + 1, features))
+        for _ in range(20):
+            fitted = self.training_examples(random, 200, 1.0)
+            inputs = _lagged(fitted, lags, stride)
+            gram += inputs.T @ inputs
+            moments += inputs.T @ fitted.targets[:, ::stride].reshape(-1, features)
+        weights = np.linalg.solve(gram, moments)
+        return np.array(
+            [_lagged(Examples(x[None], y[None]), lags) @ weights for x, y in zip(*test, strict=True)]
+        )
+
+    def baselines(self, test: Examples) -> dict[str, np.ndarray]:
+        return {"repeat_last": test.inputs[:, -test.targets.shape[1] :], "linear": self._linear(test)}
 
     def scores(self, test: Examples, predictions: np.ndarray) -> dict[str, float]:
-        guesses = {
-            "mse": predictions,
-            "repeat_last_mse": test.inputs[:, -test.targets.shape[1] :],
-            "linear_mse": self._linear(test),
+        scored = ~np.isnan(test.targets)
+        guesses = {"mse": predictions} | {
+            f"{name}_mse": guess for name, guess in self.baselines(test).items()
         }
-        errors = {name: float(np.square(guess - test.targets).mean()) for name, guess in guesses.items()}
-        return errors | {"scored": test.targets.size}
+        errors = {
+            name: float(np.square(guess - test.targets)[scored].mean()) for name, guess in guesses.items()
+        }
+        return errors | {"scored": int(scored.sum())}
 
 
 class Sinusoids(_Forecast):
@@ -82,18 +97,27 @@ class Sinusoids(_Forecast):
 class Series(_Forecast):
     """A CSV file. The last fifth is the test, and columns are standardised by the rest."""
 
-    def __init__(self, data: Path, length: int = 192, encoding: str | None = None) -> None:
+    def __init__(self, data: Path, length: int | None = None, encoding: str | None = None) -> None:
         names, values = read_series(data, encoding)
         if len(values) < _FEWEST_ROWS:
             raise PocketError(
                 f"{data} has {len(values)} rows of data, and a forecast needs {_FEWEST_ROWS}: give more"
             )
         self._split = len(values) - round(_TEST_SHARE * len(values))
-        super().__init__(max(4, min(length, len(values) - self._split)), names)
-        past = values[: self._split]
-        self._values = ((values - past.mean(0)) / np.where(past.std(0) > 0, past.std(0), 1)).astype(
-            np.float32
+        test_rows, varies = len(values) - self._split, values[: self._split].std(0) > 0
+        if length and not 4 <= length <= test_rows:
+            raise PocketError(
+                f"--length is {length}: give from 4 to {test_rows}, the rows in the last fifth of {data}"
+            )
+        if not varies.any():
+            raise PocketError(f"no column of {data} varies before its last fifth: give a series that does")
+        if not varies.all():
+            log.info("Not forecast, being constant in training: %s.", ", ".join(np.array(names)[~varies]))
+        super().__init__(
+            length or min(192, test_rows), [f"{name}, standardised" for name in np.array(names)[varies]]
         )
+        past = values[: self._split, varies]
+        self._values = ((values[:, varies] - past.mean(0)) / past.std(0)).astype(np.float32)
         self.epoch_examples = self._split / self.length
         # A series is finite, unlike the generated tasks, so it can be overfitted.
         self.defaults |= {"max_epochs": 60, "dropout": 0.1, "weight_decay": 0.3, "batch_size": 8}
@@ -105,8 +129,9 @@ class Series(_Forecast):
         return self._windows(random.integers(self._split - self.length, size=count))
 
     def test_examples(self, random: np.random.Generator) -> Examples:
-        """Windows whose targets tile the test rows, back from the last."""
+        """Windows whose targets tile the test rows, back from the last. Earlier ones are NaN, unscored."""
         scored = self.length - self.length // 4
-        return self._windows(
-            np.arange(len(self._values), self._split + scored - 1, -scored)[::-1] - self.length - 1
-        )
+        ends = np.arange(len(self._values), self._split, -scored)[::-1]
+        test = self._windows(ends - self.length - 1)
+        test.targets[0, : self._split - (ends[0] - scored)] = np.nan
+        return test

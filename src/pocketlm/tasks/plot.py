@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .base import UNSCORED, Examples
+from .base import UNSCORED, Examples, Task
 
 _SHOWN = 48
 
@@ -25,29 +25,28 @@ def _classes(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray) -
         axis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
 
 
-def _values(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray, name: str) -> None:
-    count = test.targets.shape[1]
-    steps = np.arange(-count, 0) + test.inputs.shape[1] + 1
-    top.plot(steps, test.targets[0, :, -1], label="target")
-    top.plot(steps, predictions[0, :, -1], label="prediction")
-    top.set_xlabel("Step of the first test window")
-    top.set_ylabel(name, parse_math=False)
-    for label, guess, colour in (
-        ("model", predictions, "C1"),
-        ("repeat last", test.inputs[:, -count:], "C7"),
-    ):
-        bottom.plot(steps, np.square(guess - test.targets).mean((0, 2)), colour, label=label)
-    bottom.set(xlabel="Step, over all test windows", ylabel="Mean squared error")
+def _values(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray, task: Task) -> None:
+    steps, name = np.arange(-test.targets.shape[1], 0) + test.inputs.shape[1] + 1, task.names[-1]
+    top.plot(steps, test.targets[-1, :, -1], label="target")
+    top.plot(steps, predictions[-1, :, -1], label="prediction")
+    top.set_xlabel(f"Step of the last test window, for the last of {len(task.names)} features")
+    # The bundled font has Latin, Greek and Cyrillic letters.
+    top.set_ylabel(name if max(name) < "\u0500" else "Value, standardised", parse_math=False)
+    guesses = {"model": predictions} | task.baselines(test)
+    for (label, guess), colour in zip(guesses.items(), ("C1", "C7", "C2"), strict=True):
+        errors = np.ma.masked_invalid(np.square(guess - test.targets))
+        bottom.plot(steps, errors.mean((0, 2)), colour, label=label.replace("_", " "))
+    bottom.set(xlabel="Step, over all test windows and features", ylabel="Mean squared error")
     bottom.set_ylim(bottom=0)
     bottom.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def plot(title: str, test: Examples, predictions: np.ndarray, names: list[str] | None) -> bytes:
-    """A PNG. `names` are those of a forecast's features."""
+def plot(title: str, task: Task, test: Examples, predictions: np.ndarray) -> bytes:
+    """A PNG."""
     figure = Figure(figsize=(9, 6), layout="constrained")
     top, bottom = figure.subplots(2)
-    if names:
-        _values(top, bottom, test, predictions, names[-1])
+    if task.names:
+        _values(top, bottom, test, predictions, task)
     else:
         _classes(top, bottom, test, predictions)
     top.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -14,9 +14,7 @@ _CURRICULUM_SHARE = 0.5  # of the run, over which the length grows
 class _TokenTask(Task):
     def __init__(self, length: int, classes: int, symbols: int, shortest: int, curriculum: bool) -> None:
         if length < shortest:
-            raise PocketError(
-                f"length is {length}, and this task needs {shortest}: raise --length or lower --items"
-            )
+            raise PocketError(f"length is {length}, and this task needs {shortest}: raise --length")
         self.length, self.classes, self._shortest = length, classes, shortest if curriculum else length
         self.model = {"vocab_size": symbols, "head": "class", "outputs": classes}
         self.defaults = {"width": 64, "layers": 2, "batch_size": 32, "learning_rate": 0.02}
@@ -69,6 +67,7 @@ class SelectiveCopying(_TokenTask):
         self, length: int = 128, classes: int = 32, items: int = 8, curriculum: bool = False
     ) -> None:
         super().__init__(length, classes, classes + 2, 2 * items, curriculum)
+        self.defaults["mixer"] = "selective"
         self._items = items
 
     def examples(self, random: np.random.Generator, count: int, length: int) -> Examples:
@@ -90,6 +89,7 @@ class Induction(_TokenTask):
                 f"{items} pairs need as many distinct keys, and there are {classes}: raise --classes"
             )
         super().__init__(length, classes, 2 * classes + 1, 3 * items, curriculum)
+        self.defaults["mixer"] = "delta"
         self._items = items
 
     def examples(self, random: np.random.Generator, count: int, length: int) -> Examples:

@@ -115,7 +115,9 @@ class Trainer:
             _seed_generator(self.machine.device, (self.config.seed * 1_000_003 + position.steps) % 2**63)
             loss = self._step(self.progress(), self.learning_rate())
             if not math.isfinite(loss):
-                raise DivergedError(f"the loss became {loss} at step {position.steps + 1}")
+                raise DivergedError(
+                    f"the loss became {loss} at step {position.steps + 1}; lower learning_rate"
+                )
             elapsed = time.perf_counter() - started
             if governor := self.machine.governor:
                 governor.record(elapsed, time.process_time() - cpu_started)

@@ -95,7 +95,9 @@ class Session:
     def save(self, status: str) -> None:
         weights, best = self._weights(), self._best
         if not all(np.isfinite(value).all() for value in weights.values()):
-            raise DivergedError(f"the weights stopped being finite by step {self._trainer.position.steps}")
+            raise DivergedError(
+                f"weights were not finite at step {self._trainer.position.steps}; lower learning_rate"
+            )
         save_folder(self._folder.path, self._run.model, self._tokenizer, weights)
         kept = {_BEST + name: value for name, value in best.weights.items()}
         score = [best.bits_per_byte, best.step] if kept else None
@@ -108,7 +110,9 @@ class Session:
             self._valid.likelihood(TorchEngine(self._trainer.model)).summary(),
         )
         if not math.isfinite(scores["loss"]):
-            raise DivergedError(f"the validation loss became {scores['loss']} at step {position.steps}")
+            raise DivergedError(
+                f"the validation loss became {scores['loss']} at step {position.steps}; lower learning_rate"
+            )
         self._folder.log(
             step=position.steps, seconds=position.seconds, valid_bits_per_byte=scores["bits_per_byte"]
         )
@@ -168,9 +172,7 @@ class Session:
             scores, kept_step = self._validate(), position.steps
         except DivergedError as error:
             self._folder.write_record(status="diverged", reason=str(error), **self._identity)
-            remedy = (
-                "the last good checkpoint is kept; start again with a lower learning_rate and --overwrite"
-            )
+            remedy = "the last good checkpoint is kept, so add --overwrite to start again"
             raise DivergedError(f"training diverged: {error}; {remedy}") from None
         if self._best.bits_per_byte < scores["bits_per_byte"]:
             trainer.model.load_state_dict(

@@ -9,12 +9,17 @@ from torch import Tensor, nn
 from ...config.state_space import DplrSettings, GammaSettings, StateSpaceSettings
 from ...kernels import ops, scans, systems
 from ...kernels.layout import Layout
-from ...kernels.portable import last_rows
+from ...kernels.portable import last_rows, widened
 from ..linear import StackedLinear
 
 
 def _inverse_softplus(value: float) -> float:
     return math.log(math.expm1(value))
+
+
+def _widened(*weights: Tensor | None) -> list[Any]:
+    """A system stays in float32 even if the module is cast lower."""
+    return [None if weight is None else widened(weight) for weight in weights]
 
 
 class Core(nn.Module):
@@ -51,7 +56,9 @@ class GammaCore(Core):
         )
 
     def system(self) -> systems.System:
-        return systems.gamma_system(torch, self.method, self.write, self.read, self.skip, self.raw_step)
+        return systems.gamma_system(
+            torch, self.method, *_widened(self.write, self.read, self.skip, self.raw_step)
+        )
 
 
 class DplrCore(Core):
@@ -83,7 +90,7 @@ class DplrCore(Core):
 
     def system(self) -> systems.System:
         transition = (self.log_rates, self.angles, self.detuning, self.amplitudes)
-        return systems.dplr_system(torch, self.write, self.read, self.skip, *transition)
+        return systems.dplr_system(torch, *_widened(self.write, self.read, self.skip, *transition))
 
 
 class StateSpaceState(NamedTuple):
