@@ -88,7 +88,7 @@ CORES = {
 @given(
     seed=seeds,
     time=lengths,
-    size=st.sampled_from([1, 5, 16, 34]),
+    size=st.sampled_from([1, 5, 16, 34, 128]),
     packed=st.booleans(),
     lowered=st.booleans(),
 )

@@ -97,13 +97,10 @@ def dplr_system(
 
 def kernel_sizes(system: System) -> tuple[int, int, int, int]:
     """The width, the state size padded to panels and to vectors, and the rank."""
-    size, width = system.write.shape
-    return (
-        width,
-        padded(size, PANEL),
-        padded(size, LANES),
-        0 if system.factors is None else len(system.factors) - 2,
-    )
+    (size, width), rank = system.write.shape, 0 if system.factors is None else len(system.factors) - 2
+    # Rows a large power of two apart would crowd into a few of the cache's sets.
+    stride = padded(size, PANEL) + PANEL * (padded(size, PANEL) % 128 == 0)
+    return width, stride, padded(size, LANES), rank
 
 
 def zero_padded(xp: Any, matrix: Any, rows: int, columns: int) -> Any:

@@ -40,7 +40,12 @@ class _Forecast(Task):
     def __init__(self, length: int, names: list[str]) -> None:
         self.length, self.names = length, names
         self.model = {"input_features": len(names), "head": "regression", "outputs": len(names)}
-        self.defaults = {"width": 64, "layers": 2, "batch_size": 16, "learning_rate": 0.01}
+        self.defaults = {"width": 64, "layers": 2, "batch_size": 8, "learning_rate": 0.02}
+        self.defaults |= {
+            "gamma.state_size": 64,
+            "dplr.state_size": 64,
+            "longest_memory": min(length / 6, 10_000),
+        }
 
     def _linear(self, test: Examples) -> np.ndarray:
         """Least squares, fitted to a few rows each of many training examples: one's rows are all alike."""
@@ -120,7 +125,7 @@ class Series(_Forecast):
         self._values = ((values[:, varies] - past.mean(0)) / past.std(0)).astype(np.float32)
         self.epoch_examples = self._split / self.length
         # A series is finite, unlike the generated tasks, so it can be overfitted.
-        self.defaults |= {"max_epochs": 60, "dropout": 0.1, "weight_decay": 0.3, "batch_size": 8}
+        self.defaults |= {"max_epochs": 60, "dropout": 0.1, "weight_decay": 0.3}
 
     def _windows(self, starts: np.ndarray) -> Examples:
         return _shifted(self._values[starts[:, None] + np.arange(self.length + 1)])

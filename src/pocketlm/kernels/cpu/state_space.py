@@ -86,11 +86,13 @@ def _transition_backward(
             add_into(d_transition + (size + at), d_y * swap_pairs(x), LANES)
             d_x = load(factors + at, LANES) * d_y + swap_pairs(load(factors + (size + at), LANES) * d_y)
             store(spare + at, d_x, LANES)
+            store(d_h + at, d_x, LANES)
         for column in range(2, 2 + rank):
             p, d_p = factors + column * size, d_transition + column * size
-            _add_multiple(d_p, spare, -dot(p, h, used), used)
-            _add_multiple(d_p, h, -dot(p, spare, used), used)
-        _contract(spare, factors, d_h, size, used, rank)
+            along_h, along_d = dot(p, h, used), dot(p, spare, used)
+            for at in range(0, used, LANES):
+                add_into(d_p + at, load(spare + at, LANES) * -along_h - load(h + at, LANES) * along_d, LANES)
+                add_into(d_h + at, load(p + at, LANES) * -along_d, LANES)
 
 
 @Kernel
