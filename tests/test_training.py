@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import signal
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -254,3 +255,14 @@ def test_a_recurrent_mixer_trains_in_ternary_and_survives_packing(mixer, corpus,
     pocketlm.export(tmp_path / "model", tmp_path / "file")
     assert trained < 0.7
     assert pocketlm.eval(tmp_path / "file", corpus)["bits_per_byte"] == pytest.approx(trained, rel=5e-3)
+
+
+def test_a_resumed_run_holds_no_copy_of_its_checkpoint(corpus, tmp_path, monkeypatch):
+    held, options = [], {"set": {"width": 256}}
+    train(corpus, tmp_path / "resumed", 1, **options)
+    at_step(monkeypatch, 2, lambda loss: held.append(tracemalloc.get_traced_memory()[0]) or loss)
+    for name in ("fresh", "resumed"):
+        tracemalloc.start()
+        train(corpus, tmp_path / name, 3, resume=name == "resumed", **options)
+        tracemalloc.stop()
+    assert held[1] < held[0] + (tmp_path / "fresh" / "model.safetensors").stat().st_size / 4
