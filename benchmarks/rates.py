@@ -1,11 +1,10 @@
 """Timing training steps inside this process."""
 
-import time
-
 import numpy as np
 import torch
 
 from pocketlm.config.overrides import build_run, with_preset
+from pocketlm.lab import timing
 from pocketlm.nn import Backbone
 from pocketlm.training.loop import Trainer
 from pocketlm.training.machine import Machine
@@ -13,11 +12,11 @@ from pocketlm.training.next_token import NextToken
 
 
 def rate(step, tokens):
-    started, steps = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < 1:
+    def work():
         step()
-        steps += 1
-    return steps * tokens / elapsed
+        return tokens
+
+    return timing.rate(work, seconds=1)
 
 
 def trainer_of(settings):

@@ -8,7 +8,6 @@ import statistics
 import time
 import tracemalloc
 from functools import partial
-from pathlib import Path
 
 import baselines
 import numpy as np
@@ -20,11 +19,9 @@ from torch import nn
 from torch.nn import functional
 
 from pocketlm.config.model import ModelConfig
-from pocketlm.data.tokenizer_kinds import ByteTokenizer
-from pocketlm.formats.stored import StoredModel
 from pocketlm.lab.memory import peak_bytes
 from pocketlm.nn import Backbone, DplrCore
-from pocketlm.nn.weights import to_arrays
+from pocketlm.nn.weights import stored_of
 from pocketlm.runtime.single_mixer import MixerStepper
 from pocketlm.training.machine import keep_freed_memory
 
@@ -123,7 +120,7 @@ def stepping_parts(width, size, length):
     for gate in (mixer.input_gate, mixer.output_gate):
         gate.weight.normal_(0, width**-0.5)
     mixer.gain.fill_(1)
-    stored = StoredModel(Path(), model.config, ByteTokenizer(), to_arrays(model.state_dict()), False)
+    stored = stored_of(model)
     return mixer, MixerStepper(stored), torch.randn(length, width)
 
 

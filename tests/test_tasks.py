@@ -143,5 +143,5 @@ def test_bad_options_are_named(name, options, message):
 def test_the_linear_baseline_is_a_real_one(size):
     task = forecast.Sinusoids(size)
     test = task.test_examples(np.random.default_rng(1))
-    scores = task.scores(test, test.targets)
+    scores = task.scores(test, test.targets, task.baselines(test))
     assert scores["mse"] == 0 and 0.0025 < scores["linear_mse"] < scores["repeat_last_mse"] / 5

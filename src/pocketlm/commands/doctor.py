@@ -4,15 +4,13 @@ import platform
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..config.model import ModelConfig
-from ..data.tokenizer_kinds import ByteTokenizer, make_tokenizer
-from ..formats.stored import StoredModel
+from ..data.tokenizer_kinds import make_tokenizer
 from ..kernels import ops
 from ..kernels.cpu import target
 from ..kernels.cpu.kernel import cache_folder
@@ -20,7 +18,7 @@ from ..kernels.cpu.launch import openmp_of
 from ..nn import Backbone
 from ..nn.devices import why_unavailable
 from ..nn.engine import TorchEngine
-from ..nn.weights import to_arrays
+from ..nn.weights import stored_of
 from ..runtime.engine import CompiledEngine
 from ..threads import usable_threads
 from ..training.machine import Machine, native_bfloat16
@@ -76,9 +74,7 @@ def _training(kind: str, lowered: bool) -> str:
 
 def _runtime(ternary: bool) -> str:
     model = _model(ternary)
-    engine = CompiledEngine(
-        StoredModel(Path(), model.config, ByteTokenizer(), to_arrays(model.state_dict()), False)
-    )
+    engine = CompiledEngine(stored_of(model))
     _require_close(
         engine.score([_TOKENS])[0][0], TorchEngine(model).score([_TOKENS])[0][0], 5e-3 if ternary else 1e-4
     )

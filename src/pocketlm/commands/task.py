@@ -11,7 +11,7 @@ import torch
 
 from ..config.base import suggestion
 from ..config.model import ModelConfig
-from ..config.overrides import BUDGETS, build_run, given_settings, over_defaults, run_settings
+from ..config.overrides import build_run, given_settings, has_budget, over_defaults, run_settings
 from ..config.training import RunConfig
 from ..errors import PocketError
 from ..formats.files import unused_path, write_atomically
@@ -67,7 +67,7 @@ def _run_of(problem: Task, given: dict[str, Any]) -> RunConfig:
     defaults: dict[str, Any] = {"mixer": "dplr", "warmup": 0.02} | problem.defaults
     if given.get("optimizer") == "adamw":
         defaults |= {"learning_rate": 0.003, "clip": 1.0}
-    if not any(given.get(key) is not None for key in BUDGETS):
+    if not has_budget(given):
         defaults["time"] = DEFAULT_SECONDS
     if given.get("steps"):
         defaults.pop("max_epochs", None)
@@ -104,9 +104,9 @@ def task(
     given = given_settings(
         config, set, time=time, steps=steps, mixer=mixer, preset=preset, ternary=ternary, seed=seed
     )
-    for key in _SET_BY_THE_TASK.intersection(set or ()):
+    if fixed := _SET_BY_THE_TASK.intersection(set or ()):
         raise PocketError(
-            f"setting {key} does not apply to a task: leave it out, or use --length or --classes"
+            f"setting {min(fixed)} does not apply to a task: leave it out, or use --length or --classes"
         )
     picture = unused_path(f"task-{name}", ".png") if plot is True else Path(plot) if plot else None
     if picture and (picture.exists() or picture.suffix.lower() != ".png"):
@@ -129,21 +129,21 @@ def task(
         fresh = np.random.default_rng([run.training.seed, 1])
         test = problem.test_examples(fresh)
         predictions = predict(trainer.model, test, machine)
-        scores = problem.scores(test, predictions)
+        baselines = problem.baselines(test)
+        scores = problem.scores(test, predictions, baselines)
         if (
             isinstance(problem, synthetic.SelectiveCopying | synthetic.Induction)
             and run.model.added_positions == "none"
         ):
             longer = problem.test_examples(fresh, _LONGER * problem.length)
-            scores["accuracy_at_4x_length"] = problem.scores(longer, predict(trainer.model, longer, machine))[
-                "accuracy"
-            ]
+            stretched = problem.scores(longer, predict(trainer.model, longer, machine), {})
+            scores["accuracy_at_4x_length"] = stretched["accuracy"]
     if picture:
         from ..tasks.plot import plot as draw
 
         measure = next(iter(scores))
         title = f"{name} with {', '.join(run.model.mixer)}: {measure} {scores[measure]:.4g}"
-        write_atomically(picture, draw(title, problem, test, predictions))
+        write_atomically(picture, draw(title, problem, test, predictions, baselines))
     described = {
         "task": name,
         "length": problem.length,

@@ -16,6 +16,7 @@ from ..config.overrides import (
     build_run,
     changed_by,
     given_settings,
+    has_budget,
     layered,
     model_settings,
 )
@@ -177,7 +178,7 @@ def train(
     elif init is not None:
         origin = read_model(init)
         settings = _inherited_settings(origin, given)
-    if not any(settings.get(key) is not None for key in BUDGETS):
+    if not has_budget(settings):
         settings = settings | {"time": DEFAULT_SECONDS}
     draft = plan.draft(settings)  # refuses bad settings before any work starts
 

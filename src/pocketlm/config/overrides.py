@@ -64,6 +64,10 @@ def read_settings(path: str | Path) -> dict[str, Any]:
         raise PocketError(f"{path} is not valid TOML: {error}") from None
 
 
+def has_budget(values: Mapping[str, Any]) -> bool:
+    return any(values.get(key) is not None for key in BUDGETS)
+
+
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win: a plain key over an earlier `mixer.key` too, and a budget over one of either kind."""
     merged: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .cpu import activations, attention, conv, loss, norm, quantise, rotary
-from .cpu.kernel import Kernel
+from .cpu.kernel import Kernel, padded
 from .cpu.launch import openmp_of, run_on_threads
 from .portable import Heads
 
@@ -24,13 +24,15 @@ def _product_dtype(x: Tensor) -> torch.dtype:
     return torch.bfloat16 if lowered else x.dtype
 
 
-def per_thread(*shape: int) -> Tensor:
-    return torch.empty(torch.get_num_threads(), *shape, dtype=torch.float32)
+def thread_scratch(size: int) -> tuple[Tensor, int]:
+    """Private floats for each thread, and the stride between them."""
+    stride = padded(size, 16)
+    return torch.empty(torch.get_num_threads(), stride, dtype=torch.float32), stride
 
 
 def sums_per_thread(*shape: int) -> Tensor:
     # Zeros, because OpenMP may grant fewer threads than were asked for.
-    return per_thread(*shape).zero_()
+    return torch.zeros(torch.get_num_threads(), *shape, dtype=torch.float32)
 
 
 def _rows(x: Tensor) -> tuple[int, int]:
@@ -149,8 +151,8 @@ class Attend(Function):
         batch, time, _ = qkv.shape
         end, out = end.int(), qkv.new_empty(batch, time, heads.queries * heads.size)
         softmax_terms = qkv.new_empty(batch, heads.queries, time, 2, dtype=torch.float32)
-        ctx.sizes = (attention.scratch_size(time, heads.size), batch, time, *heads)
-        launch(attention.attend, qkv, end, out, softmax_terms, per_thread(ctx.sizes[0]), *ctx.sizes)
+        ctx.sizes, ctx.scratch_size = (batch, time, *heads), attention.scratch_size(time, heads.size)
+        launch(attention.attend, qkv, end, out, softmax_terms, *thread_scratch(ctx.scratch_size), *ctx.sizes)
         ctx.save_for_backward(qkv, end, softmax_terms)
         return out
 
@@ -163,7 +165,7 @@ class Attend(Function):
             *saved,
             d_out.contiguous(),
             d_qkv,
-            per_thread(ctx.sizes[0]),
+            *thread_scratch(ctx.scratch_size),
             *ctx.sizes,
         )
         return d_qkv, None, None

@@ -9,13 +9,9 @@ from torch.autograd import Function
 from .cpu import memory, state_space
 from .cpu.kernel import padded
 from .cpu.matmul import PANEL
-from .fused import launch, per_thread, sums_per_thread
+from .fused import launch, sums_per_thread, thread_scratch
 from .layout import Layout
 from .systems import System, kernel_sizes, scan_operands, zero_padded
-
-
-def _scratch(size: int) -> tuple[Tensor, int]:
-    return per_thread(padded(size, 16)), padded(size, 16)
 
 
 class StateSpaceScan(Function):
@@ -28,7 +24,7 @@ class StateSpaceScan(Function):
         parent, last = layout.parent.contiguous(), layout.last.contiguous()
         initial = zero_padded(torch, state, batch, size)
         states, y = initial.new_empty(batch, time, size), torch.empty_like(u)
-        scratch = _scratch(state_space.scratch_size(width, size))
+        scratch = thread_scratch(state_space.scratch_size(width, size))
         launch(
             state_space.scan,
             u,
@@ -66,7 +62,7 @@ class StateSpaceScan(Function):
         )
         sums = sums_per_thread(sum(pieces))
         saved = (parent, last, initial, states, zero_padded(torch, d_final, batch, size))
-        results = (d_initial, d_u, sums, sum(pieces), *_scratch(state_space.scratch_size(width, size)))
+        results = (d_initial, d_u, sums, sum(pieces), *thread_scratch(state_space.scratch_size(width, size)))
         launch(
             state_space.scan_backward, u, d_y.contiguous(), *operands, *saved, *results, batch, time, *sizes
         )
@@ -93,7 +89,7 @@ class MemoryScan(Function):
             gates,
             final,
             y,
-            *_scratch(memory.scratch_size(size, depth)),
+            *thread_scratch(memory.scratch_size(size, depth)),
             *ctx.sizes,
         )
         ctx.save_for_backward(qk, v, gates, state)
@@ -105,7 +101,7 @@ class MemoryScan(Function):
         gradients = [torch.empty_like(tensor) for tensor in saved[:3]]
         d_state, scratch = (
             d_final.clone(memory_format=torch.contiguous_format),
-            _scratch(memory.scratch_size(size, depth, time)),
+            thread_scratch(memory.scratch_size(size, depth, time)),
         )
         launch(
             memory.memory_scan_backward, *saved, d_y.contiguous(), d_state, *gradients, *scratch, *ctx.sizes

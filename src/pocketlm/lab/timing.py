@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,17 @@ from torch import Tensor
 
 from ..config.mixers import mixer_entry
 from ..config.training import RunConfig
-from ..data.tokenizer_kinds import ByteTokenizer
-from ..formats.stored import StoredModel
 from ..kernels import ops, scans
 from ..kernels.layout import Layout
 from ..nn import Backbone
 from ..nn.mixers.state_space import Core
-from ..nn.weights import to_arrays
+from ..nn.weights import stored_of
 from ..runtime.engine import CompiledEngine
 from ..runtime.sampling import Sampling
 from ..runtime.single_mixer import MixerStepper
 from ..training.machine import Machine
 from .memory import peak_bytes, state_bytes
 
-_LEAST_SECONDS = 0.1  # of one measurement
 _SLOW_STEPS = 64  # tokens to step where PyTorch does it
 
 
@@ -39,7 +35,7 @@ class Case:
         for weight in model.parameters():
             if not weight.any():
                 weight.data.normal_(0, weight.shape[-1] ** -0.5)
-        self._stored = StoredModel(Path(), config, ByteTokenizer(), to_arrays(model.state_dict()), False)
+        self._stored = stored_of(model)
         self._mixer: Any = model.to(machine.device).blocks[0].mixer
         self._features = torch.randn(
             batch, config.context, config.width, device=machine.device, requires_grad=True
@@ -124,9 +120,9 @@ class Case:
         ]
 
 
-def rate(work: Callable[[], int]) -> float:
-    """Tokens a second, where `work` returns how many it did."""
+def rate(work: Callable[[], int], seconds: float = 0.1) -> float:
+    """Tokens a second over at least `seconds`, where `work` returns how many it did."""
     started, tokens = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < _LEAST_SECONDS:
+    while (elapsed := time.perf_counter() - started) < seconds:
         tokens += work()
     return tokens / elapsed

@@ -1,8 +1,11 @@
 """A backbone's weights to and from stored tensors."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
+from ..data.tokenizer_kinds import ByteTokenizer
 from ..formats.files import Tensors, damaged
 from ..formats.stored import SCALE, StoredModel
 from ..kernels.cpu.quantise import ternarise
@@ -46,3 +49,8 @@ def backbone_of(stored: StoredModel) -> Backbone:
         model = Backbone(stored.config)
     load_weights(model, stored)
     return model.eval()
+
+
+def stored_of(model: Backbone) -> StoredModel:
+    """An unsaved model in the form that the runtime takes, for checks and timings that need no text."""
+    return StoredModel(Path(), model.config, ByteTokenizer(), to_arrays(model.state_dict()), packed=False)

@@ -41,6 +41,11 @@ class Builder:
         self.states.append(self.allocate(*shape))
         return self.states[-1]
 
+    def reset(self) -> None:
+        """Start a new sequence."""
+        for state in (self.position, *self.states):
+            state.fill(0)
+
     def shared(self, purpose: str, *shape: int) -> np.ndarray:
         """A buffer that every layer reuses, so that it stays in cache."""
         if (purpose, shape) not in self._shared:
@@ -76,14 +81,8 @@ class Builder:
         values, scales = self.matrix(f"{name}.weight", outputs, inputs)
         if is_ternary and scales is None:
             values, scales = quantise.ternarise(values, parts)
-        pack = (
-            matmul.pack_floats
-            if scales is None
-            else ternary.pack_ternary
-            if is_ternary
-            else ternary.pack_int8
-        )
-        weights = self.placed(pack(values))
+        pack_integers = ternary.pack_ternary if is_ternary else ternary.pack_int8
+        weights = self.placed(matmul.pack_floats(values) if scales is None else pack_integers(values))
         self.weight_bytes += weights.nbytes
         offsets = self.tensor(f"{name}.bias", outputs) if bias else None
 

@@ -143,8 +143,7 @@ class CompiledEngine(Engine):
         return builder.project(f"{name}.down", hidden, (config.width,), config.bias)
 
     def _reset(self) -> None:
-        for state in (self._builder.position, *self._builder.states):
-            state.fill(0)
+        self._builder.reset()
 
     def _score(self, windows: list[np.ndarray]) -> Scores:
         program, scores = self._body + self._losses, []

@@ -24,7 +24,8 @@ class MixerStepper:
     def step_through(self, inputs: np.ndarray, fresh: bool = True) -> np.ndarray:
         """Outputs for [time, width], one token at a time. Unless `fresh`, a recurrent state carries on."""
         self._inputs[: len(inputs)] = inputs  # fails if they pass the context
-        for state in (self._builder.position, *(self._builder.states if fresh else ())):
-            state.fill(0)
+        if fresh:
+            self._builder.reset()
+        self._builder.position[0] = 0
         self._builder.program.run(1, 1, len(inputs))
         return self._outputs[: len(inputs)].copy()

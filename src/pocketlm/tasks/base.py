@@ -41,7 +41,9 @@ class Task(ABC):
         """Simple methods' predictions, by name."""
         return {}
 
-    def scores(self, test: Examples, predictions: np.ndarray) -> dict[str, float]:
+    def scores(
+        self, test: Examples, predictions: np.ndarray, baselines: dict[str, np.ndarray]
+    ) -> dict[str, float]:
         scored = test.targets != UNSCORED
         accuracy = float((predictions == test.targets)[scored].mean())
         return {"accuracy": accuracy, "chance": 1 / self.model["outputs"], "scored": int(scored.sum())}

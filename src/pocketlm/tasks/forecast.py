@@ -66,11 +66,11 @@ class _Forecast(Task):
     def baselines(self, test: Examples) -> dict[str, np.ndarray]:
         return {"repeat_last": test.inputs[:, -test.targets.shape[1] :], "linear": self._linear(test)}
 
-    def scores(self, test: Examples, predictions: np.ndarray) -> dict[str, float]:
+    def scores(
+        self, test: Examples, predictions: np.ndarray, baselines: dict[str, np.ndarray]
+    ) -> dict[str, float]:
         scored = ~np.isnan(test.targets)
-        guesses = {"mse": predictions} | {
-            f"{name}_mse": guess for name, guess in self.baselines(test).items()
-        }
+        guesses = {"mse": predictions} | {f"{name}_mse": guess for name, guess in baselines.items()}
         errors = {
             name: float(np.square(guess - test.targets)[scored].mean()) for name, guess in guesses.items()
         }

@@ -25,14 +25,21 @@ def _classes(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray) -
         axis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
 
 
-def _values(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray, task: Task) -> None:
+def _values(
+    top: Axes,
+    bottom: Axes,
+    test: Examples,
+    predictions: np.ndarray,
+    baselines: dict[str, np.ndarray],
+    task: Task,
+) -> None:
     steps, name = np.arange(-test.targets.shape[1], 0) + test.inputs.shape[1] + 1, task.names[-1]
     top.plot(steps, test.targets[-1, :, -1], label="target")
     top.plot(steps, predictions[-1, :, -1], label="prediction")
     top.set_xlabel(f"Step of the last test window, for the last of {len(task.names)} features")
     # The bundled font has Latin, Greek and Cyrillic letters.
     top.set_ylabel(name if max(name) < "\u0500" else "Value, standardised", parse_math=False)
-    guesses = {"model": predictions} | task.baselines(test)
+    guesses = {"model": predictions} | baselines
     for (label, guess), colour in zip(guesses.items(), ("C1", "C7", "C2"), strict=True):
         errors = np.ma.masked_invalid(np.square(guess - test.targets))
         bottom.plot(steps, errors.mean((0, 2)), colour, label=label.replace("_", " "))
@@ -41,12 +48,14 @@ def _values(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray, ta
     bottom.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def plot(title: str, task: Task, test: Examples, predictions: np.ndarray) -> bytes:
+def plot(
+    title: str, task: Task, test: Examples, predictions: np.ndarray, baselines: dict[str, np.ndarray]
+) -> bytes:
     """A PNG."""
     figure = Figure(figsize=(9, 6), layout="constrained")
     top, bottom = figure.subplots(2)
     if task.names:
-        _values(top, bottom, test, predictions, task)
+        _values(top, bottom, test, predictions, baselines, task)
     else:
         _classes(top, bottom, test, predictions)
     top.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -120,14 +120,13 @@ class Planner:
     ) -> None:
         """`speed` comes from `measure_speed`. A budget of steps has none, and so ignores timing."""
         self._given, self._documents, self._speed, self._fine_tuning = given, documents, speed, fine_tuning
-        self._training, self._bytes = (
-            draft(given).training,
-            sum(len(utf8(document)) for document in documents),
-        )
+        drafted = draft(given)
+        self._model, self._training = drafted.model, drafted.training
+        self._bytes = sum(len(utf8(document)) for document in documents)
 
     def _step_tokens(self, total: float | None = None) -> float:
         if "batch_size" in self._given:
-            return self._training.batch_size * (draft(self._given).model.context)
+            return self._training.batch_size * self._model.context
         return 2048 if total is None else _clipped(1.8 * math.sqrt(total), 512, 32_768)
 
     def _affordable_tokens(self, model: ModelConfig) -> float:
@@ -150,7 +149,7 @@ class Planner:
     def vocab_size(self) -> int:
         """A larger vocabulary reads more text a step, but rare tokens need text and the head time."""
         if "vocab_size" in self._given:
-            return draft(self._given).model.vocab_size
+            return self._model.vocab_size
         if self._training.tokenizer == "char":
             return 2**15
         width, _ = self._size(self._bytes / _BYTES_A_TOKEN)
@@ -172,7 +171,7 @@ class Planner:
         return limit if limit < sum(map(len, self._documents)) else None
 
     def _rows(self, size: tuple[int, int], model: ModelConfig, corpus_tokens: int) -> dict[str, Any]:
-        """These follow the budget and not the given shape, so that two shapes see the same batches."""
+        """Under a budget of steps these ignore the given shape, so that two shapes see the same batches."""
         total = min(self._affordable_tokens(model), MAX_EPOCHS * corpus_tokens)
         step_tokens = min(
             self._step_tokens(None if self._training.steps else total), max(256, corpus_tokens / 16)
