@@ -1,13 +1,13 @@
 """What the benchmark scripts share."""
 
 import json
-import os
 import platform
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+from pocketlm.lab.provenance import processor
 
 
 def pocketlm_command(*arguments):
@@ -24,12 +24,7 @@ def run_pocketlm(*arguments):
 
 
 def print_machine():
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next(
-        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor()
-    )
-    print(f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
+    print(f"{processor()}, Python {platform.python_version()}\n")
 
 
 def print_row(*cells):

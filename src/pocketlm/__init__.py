@@ -10,12 +10,16 @@ from .errors import DivergedError, PocketError
 
 if TYPE_CHECKING:
     from .commands.bench import bench as bench
+    from .commands.compare import compare as compare
     from .commands.demo import demo as demo
     from .commands.doctor import doctor as doctor
     from .commands.export import export as export
     from .commands.inference import eval as eval
     from .commands.inference import generate as generate
     from .commands.inspect import inspect as inspect
+    from .commands.report import report as report
+    from .commands.sweep import sweep as sweep
+    from .commands.sweep import trial as trial
     from .commands.task import task as task
     from .commands.train import train as train
     from .config.base import MixerSettings as MixerSettings
@@ -28,6 +32,7 @@ _HOMES = {
     "Model": "model",
     "MixerSettings": "config.base",
     "bench": "commands.bench",
+    "compare": "commands.compare",
     "demo": "commands.demo",
     "doctor": "commands.doctor",
     "eval": "commands.inference",
@@ -37,8 +42,11 @@ _HOMES = {
     "load": "model",
     "load_plugin": "config.mixers",
     "register_mixer": "config.mixers",
+    "report": "commands.report",
+    "sweep": "commands.sweep",
     "task": "commands.task",
     "train": "commands.train",
+    "trial": "commands.sweep",
 }
 __all__ = ["DivergedError", "PocketError"]
 __all__ += [name for name in _HOMES if name != "eval"]  # a star import must not hide the built-in

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from ..errors import PocketError
-from . import bench, demo, doctor, evaluate, export, generate, inspect, task, train
+from . import bench, compare, demo, doctor, evaluate, export, generate, inspect, report, sweep, task, train
 
 app = typer.Typer(
-    help="Train and run small language models on the machine you have.",
+    help="Train, compare and run small language models on the machine you have.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,6 +25,10 @@ for command in (
     export.export,
     inspect.inspect,
     task.task,
+    compare.compare,
+    sweep.sweep,
+    sweep.trial,
+    report.report,
     bench.bench,
     doctor.doctor,
 ):
@@ -48,6 +52,11 @@ def _options(
     pass
 
 
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar swaps it
+
+
 def _run() -> int:
     try:
         return app(prog_name="pocketlm", standalone_mode=False) or 0
@@ -69,7 +78,7 @@ def _run() -> int:
 
 def main() -> None:
     logger = logging.getLogger("pocketlm")
-    logger.addHandler(logging.StreamHandler())
+    logger.addHandler(_Notices())
     logger.setLevel(logging.INFO)
     # Start-up makes many objects and little garbage; the default threshold rescans them again and again.
     gc.set_threshold(200_000)

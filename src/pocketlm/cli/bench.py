@@ -5,7 +5,7 @@ from typer import Option
 
 import pocketlm
 
-from .shared import AsJson, Assignments, Plugins, Threads, TrainDevice, print_json
+from .shared import AsJson, Assignments, Plugins, Threads, TrainDevice, Variations, print_json, print_table
 
 _RATES = {"forward": "forward", "forward_backward": "+ backward", "step": "stepping"}
 
@@ -29,16 +29,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
     cells = [_cells(row) for row in rows]
-    lines = [list(cells[0]), *(list(row.values()) for row in cells)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print("Tokens a second: the median, and the range as a share of it.")
-    for first, *figures, last in lines:
-        print(
-            first.ljust(widths[0]),
-            *(cell.rjust(size) for cell, size in zip(figures, widths[1:], strict=False)),
-            last,
-            sep="  ",
-        )
+    print_table(cells)
     for row, shown in zip(rows, cells, strict=True):
         if "profile" in row:
             print(f"\n{shown['case']}, forward and backward:")
@@ -50,9 +42,7 @@ def bench(
     mixer: Annotated[list[str] | None, Option(help="Repeat it for several; all by default.")] = None,
     batch_size: Annotated[list[int] | None, Option(help="Repeat it for several; 8 by default.")] = None,
     length: Annotated[list[int] | None, Option(help="Repeat it for several; 512 by default.")] = None,
-    vary: Annotated[
-        list[str] | None, Option(metavar="KEY=A,B", help="A setting and its values to sweep.")
-    ] = None,
+    vary: Variations = None,
     assignments: Assignments = None,
     preset: Annotated[str | None, Option(help="Measure this whole model, not a mixer alone.")] = None,
     repeats: Annotated[int, Option(help="Measurements of each rate.")] = 5,

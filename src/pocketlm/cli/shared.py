@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +33,12 @@ Mixer = Annotated[str | None, Option(help="A pattern over the layers, such as co
 Ternary = Annotated[bool | None, Option("--ternary/--float", help="Weights of -1, 0 and 1.")]
 ConfigFile = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")]
+Variations = Annotated[list[str] | None, Option(metavar="KEY=A,B", help="A setting and its values to try.")]
+Valid = Annotated[list[Path] | None, Option(help="Validation text; otherwise some is held out.")]
+Tokenizer = Annotated[str | None, Option(help="byte, char, bpe, sentencepiece or a file.")]
+Context = Annotated[int | None, Option(help="Tokens that the model sees at once.")]
+RunSeconds = Annotated[float | None, Option(help="Seconds of training a run; 10 if no budget is given.")]
+Tokens = Annotated[int | None, Option(help="Tokens of training a run.")]
 Seed = Annotated[int | None, Option(help="Seeds the weights and the order of the data.")]
 TrainDevice = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Stepping = Annotated[str | None, Option(help="For enhanced gamma: exact, balanced or lite.")]
@@ -52,6 +60,24 @@ def print_fields(fields: Mapping[str, Any]) -> None:
         if type(value) in (int, float):
             value = f"{value:,.0f}" if isinstance(value, int) or 1000 <= value < 1e12 else f"{value:.4g}"
         print(f"{key.replace('_', ' '):{width}}  {value}")
+
+
+def print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """The first and last columns are words, and the others figures."""
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *figures, last in lines:
+        cells = (cell.rjust(size) for cell, size in zip(figures, widths[1:], strict=False))
+        print(first.ljust(widths[0]), *cells, last, sep="  ")
+
+
+@contextmanager
+def announcing_interrupt(advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        print("Interrupted.", *(stop.args or [advice]), file=sys.stderr)
+        raise
 
 
 def report(result: Mapping[str, Any], as_json: bool) -> None:

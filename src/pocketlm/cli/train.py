@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from .shared import (
     AsJson,
     Assignments,
     ConfigFile,
+    Context,
     Data,
     Encoding,
     Mixer,
@@ -20,7 +20,10 @@ from .shared import (
     Ternary,
     TextField,
     Threads,
+    Tokenizer,
     TrainDevice,
+    Valid,
+    announcing_interrupt,
     report,
 )
 
@@ -28,14 +31,14 @@ from .shared import (
 def train(
     data: Data,
     out: Annotated[Path, Option(help="The folder to write the model to.")],
-    valid: Annotated[list[Path] | None, Option(help="Validation text; otherwise some is held out.")] = None,
+    valid: Valid = None,
     time: Annotated[float | None, Option(help="Seconds of training; 60 if no budget is given.")] = None,
     steps: Steps = None,
     preset: Preset = None,
     mixer: Mixer = None,
     ternary: Ternary = None,
-    tokenizer: Annotated[str | None, Option(help="byte, char, bpe, sentencepiece or a file.")] = None,
-    context: Annotated[int | None, Option(help="Tokens that the model sees at once.")] = None,
+    tokenizer: Tokenizer = None,
+    context: Context = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
     seed: Seed = None,
@@ -52,7 +55,7 @@ def train(
     """Train a model on your text."""
     from ..config.overrides import parse_assignments
 
-    try:
+    with announcing_interrupt():
         result = pocketlm.train(
             data,
             out,
@@ -76,7 +79,4 @@ def train(
             encoding=encoding,
             progress=True,
         )
-    except KeyboardInterrupt as stop:
-        print("Interrupted.", *stop.args, file=sys.stderr)
-        raise
     report(result, as_json)

@@ -1,7 +1,5 @@
 """`bench`: rates, memory and exactness over a grid of mixers, sizes and settings."""
 
-import csv
-import io
 import itertools
 import os
 import statistics
@@ -14,6 +12,7 @@ from ..config.overrides import MODEL_KEYS, build_run, known_keys, with_preset
 from ..config.training import RunConfig, TrainingConfig
 from ..errors import PocketError
 from ..formats.files import write_atomically
+from ..formats.tables import csv_bytes
 from ..lab.timing import Case, rate
 from ..nn.devices import choose_device
 from ..progress import progress_bar
@@ -56,20 +55,6 @@ def _grid(
     if not 0 < len(cases) <= _MAX_CASES:
         raise PocketError(f"the grid must have from 1 to {_MAX_CASES} cases: change what it varies")
     return cases
-
-
-def _csv_bytes(rows: list[dict[str, Any]]) -> bytes:
-    out = io.StringIO()
-    writer = csv.DictWriter(
-        out, [key for key in dict.fromkeys(itertools.chain(*rows)) if key != "profile"], extrasaction="ignore"
-    )
-    writer.writeheader()
-    # A spreadsheet would run text that starts like a formula.
-    writer.writerows(
-        {k: f"'{v}" if isinstance(v, str) and v.startswith(tuple("=+-@")) else v for k, v in row.items()}
-        for row in rows
-    )
-    return out.getvalue().encode()
 
 
 def bench(
@@ -128,5 +113,7 @@ def bench(
                 row[f"{measure}_spread"] = (max(values) - min(values)) / median
             row |= case.facts() | ({"profile": case.profile()} if profile else {})
     if csv:
-        write_atomically(Path(csv), _csv_bytes(rows))
+        write_atomically(
+            Path(csv), csv_bytes([{k: v for k, v in row.items() if k != "profile"} for row in rows])
+        )
     return {"scope": "model" if "preset" in fixed else "mixer", "repeats": repeats, "cases": rows}

@@ -1,10 +1,8 @@
 """`train`: from text files to a model folder."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +20,9 @@ from ..config.overrides import (
 )
 from ..config.training import RunConfig
 from ..data.batches import token_stream
-from ..data.documents import Paths, read_documents
-from ..data.split import hold_out, sample
+from ..data.corpus import read_corpus
+from ..data.documents import Paths
+from ..data.split import sample
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import make_tokenizer
 from ..errors import PocketError
@@ -34,7 +33,6 @@ from ..formats.stored import StoredModel
 from ..nn import Backbone
 from ..nn.devices import choose_device
 from ..nn.weights import load_weights
-from ..text import utf8
 from ..training import plan
 from ..training.loop import Trainer
 from ..training.machine import Machine, check_memory, training_environment
@@ -57,18 +55,6 @@ _FREE_ON_INIT = {"context", "dropout", "ternary"}
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Corpus:
-    train: list[str]
-    valid: list[str]
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for document in (*self.train, "", *self.valid):
-            digest.update(utf8(document) + b"\0")
-        return digest.hexdigest()
-
-
 def _refuse_changes(base: dict[str, Any], given: dict[str, Any], free: set[str], remedy: str) -> None:
     for key, value in changed_by(base, given).items():
         if key not in free:
@@ -88,7 +74,7 @@ def _resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str,
         saved["settings"], given, _FREE_ON_RESUME, "leave it out, or start a new run in another --out"
     )
     changes = {key: given[key] for key in _FREE_ON_RESUME & set(given)}
-    if any(changes[key] != saved["settings"][key] for key in BUDGETS if key in changes):
+    if any(changes[key] != saved["settings"].get(key) for key in BUDGETS if key in changes):
         changes = {"text_limit": saved["asked"].get("text_limit")} | changes  # it was cut to the old budget
     return layered(saved["settings"], changes)
 
@@ -113,7 +99,7 @@ def _planned(
     )
     limit = planner.text_limit(tokenizer)
     stream = token_stream(sample(documents, limit), tokenizer)
-    return tokenizer, stream, planner.run(tokenizer, limit, len(stream) - 1)
+    return tokenizer, stream, build_run(planner.settings(tokenizer, limit, len(stream) - 1))
 
 
 def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
@@ -182,11 +168,7 @@ def train(
         settings = settings | {"time": DEFAULT_SECONDS}
     draft = plan.draft(settings)  # refuses bad settings before any work starts
 
-    documents = read_documents(data, text_field, encoding)
-    if valid:
-        corpus = _Corpus(documents, read_documents(valid, text_field, encoding))
-    else:
-        corpus = _Corpus(*hold_out(documents, draft.training.valid_fraction))
+    corpus = read_corpus(data, valid, draft.training.valid_fraction, text_field, encoding)
     identity = {"data": corpus.fingerprint(), "asked": saved["asked"] if saved else plan.asked(given)}
     if saved and saved["data"] != identity["data"]:
         raise PocketError(

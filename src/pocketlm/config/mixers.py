@@ -86,6 +86,7 @@ _BUILT_IN = {
     "linear": _built_in("LinearAttention", LinearSettings, "recurrent:linear"),
 }
 _registry = dict(_BUILT_IN)
+loaded_plugins: list[Path] = []
 
 
 def register_mixer(name: str, module: Any, settings: type[MixerSettings] = MixerSettings) -> None:
@@ -101,6 +102,11 @@ def load_plugin(path: str | Path) -> None:
         runpy.run_path(str(path))
     except Exception as error:
         raise PocketError(f"plugin {path} failed: {type(error).__name__}: {error}") from error
+    loaded_plugins.append(Path(path).resolve())
+
+
+def added_mixers() -> dict[str, MixerEntry]:
+    return {name: entry for name, entry in _registry.items() if name not in _BUILT_IN}
 
 
 def _installed() -> Any:

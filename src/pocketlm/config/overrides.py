@@ -13,7 +13,7 @@ from .model import ModelConfig
 from .presets import PRESETS
 from .training import RunConfig, TrainingConfig
 
-BUDGETS = ("time", "steps")
+BUDGETS = ("time", "steps", "tokens")
 # Text fixes what goes in and comes out, and mixers' settings have keys of their own.
 _NOT_SETTABLE = {"mixer_settings", "input_features", "head", "outputs", "pooling"}
 MODEL_KEYS = [key for key in ModelConfig.model_fields if key not in _NOT_SETTABLE]
@@ -46,7 +46,7 @@ def parse_sweeps(sweeps: Iterable[str]) -> dict[str, list[Any]]:
     return values
 
 
-def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for key, value in values.items():
         flat.update(
@@ -69,9 +69,9 @@ def has_budget(values: Mapping[str, Any]) -> bool:
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win: a plain key over an earlier `mixer.key` too, and a budget over one of either kind."""
+    """Later layers win: a plain key over an earlier `mixer.key` too, and a budget over one of any kind."""
     merged: dict[str, Any] = {}
-    for layer in map(_flattened, layers):
+    for layer in map(flattened, layers):
         if any(layer.get(key) for key in BUDGETS):
             merged = {key: value for key, value in merged.items() if key not in BUDGETS}
         merged = {key: value for key, value in merged.items() if key.partition(".")[2] not in layer} | layer
@@ -93,7 +93,7 @@ def over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     """Defaults for mixers that the model lacks are dropped."""
     merged = layered(defaults, given)
     known = known_keys(merged)
-    return {key: value for key, value in merged.items() if key in _flattened(given) or key in known}
+    return {key: value for key, value in merged.items() if key in flattened(given) or key in known}
 
 
 def given_settings(
@@ -150,7 +150,7 @@ def build_run(values: Mapping[str, Any]) -> RunConfig:
 
 def model_settings(model: ModelConfig) -> dict[str, Any]:
     """The flat settings that build this model."""
-    return model.model_dump(mode="json", include=set(MODEL_KEYS)) | _flattened(model.mixer_settings)
+    return model.model_dump(mode="json", include=set(MODEL_KEYS)) | flattened(model.mixer_settings)
 
 
 def run_settings(run: RunConfig) -> dict[str, Any]:

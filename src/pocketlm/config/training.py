@@ -13,6 +13,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class TrainingConfig(Settings):
     time: PositiveFloat | None = None  # seconds spent in training steps
     steps: PositiveInt | None = None
+    tokens: PositiveInt | None = None
     max_epochs: PositiveFloat | None = None  # the run ends here if the budget lasts that long
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     tokenizer: str = "bpe"
@@ -38,8 +39,8 @@ class TrainingConfig(Settings):
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
-        if self.time and self.steps:
-            raise ValueError("give one budget: time or steps, not both")
+        if len([budget for budget in (self.time, self.steps, self.tokens) if budget]) > 1:
+            raise ValueError("give one budget: time, steps or tokens")
         return self
 
 

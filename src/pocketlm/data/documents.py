@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import PocketError
 from ..text import MAX_TEXT_BYTES, NotTextError, read_text
+from .built_in import BUILT_IN, built_in_text
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -44,12 +45,17 @@ def read_documents(paths: Paths, text_field: str = "text", encoding: str | None 
 
 
 def _read_source(source: Path, text_field: str, encoding: str | None) -> Iterator[str]:
+    if str(source).startswith(BUILT_IN):
+        yield built_in_text(str(source))
+        return
     if not source.is_dir():
         yield from _read_file(source, text_field, encoding)
         return
     for folder, subfolders, names in os.walk(source):
+        if {"experiment.toml", "plan.json"} <= set(names) or ".pocketlm-report" in names:
+            subfolders[:] = names[:] = []  # the lab's record of a text is not part of it
         subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
-        if "model.safetensors" in names:  # a model kept beside the text is not part of it
+        if "model.safetensors" in names:  # nor is a model kept beside it
             names = [name for name in names if not _MODEL_FILE.fullmatch(name)]
         for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
             try:

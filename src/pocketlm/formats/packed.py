@@ -28,8 +28,8 @@ def unpack_trits(packed: np.ndarray, shape: list[int]) -> np.ndarray:
     return _TRITS_OF_BYTE.take(packed, axis=0).reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
-def save_packed(path: Path, config: ModelConfig, tokenizer: Tokenizer, tensors: Tensors) -> None:
-    """Each ternary matrix comes as int8 trits, with its scales beside it."""
+def packed_tensors(tensors: Tensors) -> tuple[Tensors, dict[str, tuple[int, ...]]]:
+    """Each ternary matrix comes as int8 trits, with its scales beside it. Their shapes are returned too."""
     stored, shapes = dict(tensors), {}
     for name, tensor in tensors.items():
         if name + SCALE in tensors:
@@ -37,6 +37,11 @@ def save_packed(path: Path, config: ModelConfig, tokenizer: Tokenizer, tensors: 
         elif name in _INT8:
             scales = np.maximum(np.abs(tensor).max(1), 1e-12) / 127
             stored[name], stored[name + SCALE] = np.rint(tensor / scales[:, None]).astype(np.int8), scales
+    return stored, shapes
+
+
+def save_packed(path: Path, config: ModelConfig, tokenizer: Tokenizer, tensors: Tensors) -> None:
+    stored, shapes = packed_tensors(tensors)
     stored[_TOKENIZER] = np.frombuffer(zlib.compress(tokenizer.to_bytes()), np.uint8)
     header = {"format": FORMAT, "format_version": VERSION, "ternary": shapes}
     write_tensors(path, stored, header | describe(config, tokenizer))

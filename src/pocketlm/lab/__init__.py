@@ -1,1 +1,1 @@
-"""Measuring models against each other."""
+"""Comparisons, sweeps, their record and its report; timing and memory."""

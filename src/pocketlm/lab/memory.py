@@ -22,6 +22,10 @@ class _Allocations(TorchDispatchMode):
         super().__init__()
         self.live = self.peak = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
     def _release(self, size: int) -> None:
         self.live -= size
 

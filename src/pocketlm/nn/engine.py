@@ -15,8 +15,9 @@ _BATCH_TOKENS = 4096
 
 
 class TorchEngine:
-    def __init__(self, model: Backbone, threads: int | None = None) -> None:
-        self._threads = threads
+    def __init__(self, model: Backbone, threads: int | None = None, fused: bool = False) -> None:
+        """One short job would not repay compiling float32 variants of the `fused` kernels."""
+        self._threads, self._fused = threads, fused
         self._model, self._device = model, model.norm.weight.device
         self._state: BackboneState | None = None
         self.name = f"torch/{self._device.type}"
@@ -25,8 +26,7 @@ class TorchEngine:
     def _evaluating(self) -> Iterator[None]:
         was_training = self._model.training
         try:
-            # Portable kernels: a short job would not repay compiling float32 variants of the fused ones.
-            with torch.no_grad(), ops.fused_kernels(False), thread_count(self._threads):
+            with torch.no_grad(), ops.fused_kernels(self._fused), thread_count(self._threads):
                 self._model.eval()
                 yield
         finally:

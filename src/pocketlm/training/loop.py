@@ -71,10 +71,12 @@ class Trainer:
     def progress(self) -> float:
         """The share spent of whichever limit is nearest."""
         config, position = self.config, self.position
-        spent = (
-            position.steps / config.steps if config.steps else position.seconds / (config.time or math.inf)
+        return max(
+            position.seconds / (config.time or math.inf),
+            position.steps / (config.steps or math.inf),
+            position.tokens / (config.tokens or math.inf),
+            self.epochs() / (config.max_epochs or math.inf),
         )
-        return max(spent, self.epochs() / (config.max_epochs or math.inf))
 
     def learning_rate(self) -> float:
         """A short rise, a plateau, then a straight fall to zero."""

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,31 +56,37 @@ def _power_of_two(value: float) -> int:
     return 2 ** round(math.log2(max(value, 1)))
 
 
-def _shaped(given: dict[str, Any], width: int, layers: int) -> dict[str, Any]:
-    """The given settings, with a width, depth and pattern that suit them wherever they name none."""
-    known = ModelConfig.parse({key: given[key] for key in ("layers", "mixer") if key in given})
-    if "mixer" in given:
-        pattern, period = known.mixer, len(known.mixer)
-        layers = known.layers if "layers" in given else max(period, layers - layers % period)
-        if layers < period:
-            raise PocketError(
-                f"the pattern {','.join(pattern)} needs {period} layers, not {layers}: raise layers"
-            )
-    else:
-        layers = known.layers if "layers" in given else layers
-        pattern = ("conv", "conv", "attention")[-min(layers, 3 if layers % 3 == 0 else 2) :]
+def _pattern(given: dict[str, Any]) -> tuple[str, ...]:
+    return ModelConfig.parse({"mixer": given["mixer"]}).mixer if "mixer" in given else ()
+
+
+def common_size(arms: Sequence[dict[str, Any]], width: int, layers: int) -> dict[str, int]:
+    """The nearest width and depth that suit every arm's heads and pattern."""
+    period = math.lcm(*(len(_pattern(given)) or 1 for given in arms))
     counts = [
         value
+        for given in arms
         for key, value in given.items()
         if key.endswith("heads") and isinstance(value, int) and value > 0
     ]
     multiple = 2 * math.lcm(*counts)
-    return {"width": -(-width // multiple) * multiple, "layers": layers, "mixer": pattern} | given
+    return {"width": -(-width // multiple) * multiple, "layers": max(period, layers - layers % period)}
+
+
+def shaped(given: dict[str, Any], width: int = 128, layers: int = 3) -> dict[str, Any]:
+    """The given settings, with a width, depth and pattern that suit them wherever they name none."""
+    settings, pattern = common_size([given], width, layers) | given, _pattern(given)
+    layers = ModelConfig.parse({"layers": settings["layers"]}).layers
+    if layers < len(pattern):
+        raise PocketError(
+            f"the pattern {','.join(pattern)} needs {len(pattern)} layers, not {layers}: raise layers"
+        )
+    return {"mixer": ("conv", "conv", "attention")[-min(layers, 3 if layers % 3 == 0 else 2) :]} | settings
 
 
 def draft(given: dict[str, Any]) -> RunConfig:
     """The given settings in a run of arbitrary size, to check them before any work."""
-    return build_run(_shaped(given, 128, 3))
+    return build_run(shaped(given))
 
 
 def asked(given: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +102,7 @@ def measure_speed(machine: Machine, ternary: bool) -> float:
     """The cost that this machine gets through in a second, from a few steps of a reference model."""
     (width, layers), batch = ((128, 3), 8) if machine.device.type == "cpu" else ((384, 6), 64)
     run = build_run(
-        _shaped({"steps": 6, "vocab_size": 1024, "batch_size": batch, "ternary": ternary}, width, layers)
+        shaped({"steps": 6, "vocab_size": 1024, "batch_size": batch, "ternary": ternary}, width, layers)
     )
     stream = np.random.default_rng(0).integers(1, run.model.vocab_size, 2**16)
     eager = dataclasses.replace(machine, compiled=False)
@@ -118,7 +125,7 @@ class Planner:
     def __init__(
         self, given: dict[str, Any], documents: list[str], speed: float | None, fine_tuning: bool
     ) -> None:
-        """`speed` comes from `measure_speed`. A budget of steps has none, and so ignores timing."""
+        """`speed` comes from `measure_speed`. Other budgets than time have none."""
         self._given, self._documents, self._speed, self._fine_tuning = given, documents, speed, fine_tuning
         drafted = draft(given)
         self._model, self._training = drafted.model, drafted.training
@@ -132,6 +139,8 @@ class Planner:
     def _affordable_tokens(self, model: ModelConfig) -> float:
         if self._training.steps:
             return self._training.steps * self._step_tokens()
+        if self._training.tokens:
+            return self._training.tokens
         assert self._training.time and self._speed
         return self._training.time * self._speed / _cost(model)
 
@@ -219,12 +228,13 @@ class Planner:
             "dropout": _clipped(0.08 * (repeats - 1.8), 0, 0.15),
         }
 
-    def run(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> RunConfig:
+    def settings(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> dict[str, Any]:
+        """The given settings and the automatic ones. Sizes that follow from the width are left to do so."""
         size = self._size(corpus_tokens)
-        settings = _shaped(self._given, *size) | {"vocab_size": len(tokenizer), "text_limit": text_limit}
+        settings = shaped(self._given, *size) | {"vocab_size": len(tokenizer), "text_limit": text_limit}
         rows = self._rows(size, build_run(settings).model, corpus_tokens)
         settings = rows | settings | {"context": rows["context"]}
         chosen = self._optimisation(build_run(settings), corpus_tokens)
         rounded = {key: value and float(f"{value:.3g}") for key, value in chosen.items()}
         guards = {"max_epochs": MAX_EPOCHS, "keep_best": True} if self._training.time else {}
-        return build_run(rounded | guards | settings)
+        return rounded | guards | settings

@@ -2,17 +2,16 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from ..errors import PocketError
 from ..formats.files import Tensors, damaged, json_bytes, read_tensors, write_atomically, write_tensors
 from ..formats.folder import MODEL_FILES, RUN_FORMAT, RUN_RECORD, RUN_VERSION
+from ..formats.locks import held
 from ..nn.weights import to_arrays
 from .loop import Position, Trainer
 
@@ -42,24 +41,8 @@ class RunFolder:
                 f"{self.path} already holds {found[0]}: choose another --out, or add --resume or --overwrite"
             )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise PocketError(
-                f"another run is writing to {self.path}: wait for it, or choose another --out"
-            ) from None
-        except OSError as error:
-            raise PocketError(
-                f"cannot write to {self.path}: {error.strerror}; choose another --out"
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return held(self.path / ".lock")
 
     def clear(self) -> None:
         for name in self.existing_files():

@@ -1,0 +1,36 @@
+"""A corpus with its validation text set apart."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..text import utf8
+from .documents import Paths, read_documents
+from .split import default_fraction, hold_out
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: list[str]
+    valid: list[str]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for document in (*self.train, "", *self.valid):
+            digest.update(utf8(document) + b"\0")
+        return digest.hexdigest()
+
+
+def read_corpus(
+    data: Paths,
+    valid: Paths | None,
+    fraction: float | None,
+    text_field: str,
+    encoding: str | None,
+    fraction_of: Callable[[int], float] = default_fraction,
+) -> Corpus:
+    """Without `valid` or a `fraction`, the share held out follows from the number of characters."""
+    documents = read_documents(data, text_field, encoding)
+    if valid:
+        return Corpus(documents, read_documents(valid, text_field, encoding))
+    return Corpus(*hold_out(documents, fraction or fraction_of(sum(map(len, documents)))))

@@ -1,0 +1,95 @@
+"""Run arms against each other: interleaved, paired by seed, and each run once."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..config.overrides import BUDGETS
+from ..data.built_in import BUILT_IN
+from ..data.documents import Paths, as_paths
+from ..errors import PocketError
+from ..progress import Update
+from .record import Experiment, Record
+from .study import with_automatic
+from .worker import Worker
+
+DEFAULT_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+def located(paths: Paths | None) -> list[str]:
+    """Whole paths, so that an experiment can go on from any folder."""
+    return [
+        str(path if str(path).startswith(BUILT_IN) else path.absolute()) for path in as_paths(paths or ())
+    ]
+
+
+def budget_of(settings: Record) -> Record:
+    return {key: settings[key] for key in BUDGETS if settings.get(key)}
+
+
+def open_plan(worker: Worker, source: Record, arms: list[Record], first: Record) -> Record:
+    """What comparisons and sweeps both settle before their first run."""
+    automatic = worker.call("automatic", arms)
+    settings = with_automatic(automatic, first)
+    worker.call("resolved", settings)
+    data = {"source": source, "fingerprint": worker.call("fingerprint"), "budget": budget_of(first)}
+    return data | {"automatic": automatic} | worker.call("yardsticks", settings)
+
+
+def settle_arms(worker: Worker, automatic: Record, arms: dict[str, Record], match: bool) -> list[Record]:
+    settled: list[Record] = []
+    sized_apart = len({str(given.get("width")) for given in arms.values()}) > 1
+    for name, given in arms.items():
+        settings = with_automatic(automatic, given)
+        try:
+            if match and settled:
+                settings = worker.call(
+                    "with_parameters_of", settled[0]["settings"], settings, not sized_apart
+                )
+            settled.append(
+                {"name": name, "settings": settings, "resolved": worker.call("resolved", settings)}
+            )
+        except PocketError as error:
+            raise PocketError(f"arm {name!r}: {error}") from None
+    return settled
+
+
+def run_arm(
+    experiment: Experiment,
+    worker: Worker,
+    arm: Record,
+    replicate: int,
+    advance: Callable[[float], None],
+    split: str = "valid",
+    keep_model: bool = False,
+) -> Record:
+    def train(folder: Path) -> Record:
+        settings = arm["settings"] | {"seed": arm["settings"].get("seed", 0) + replicate}
+        run = worker.run(settings, split, folder if keep_model else None, advance)
+        if run["status"] != "finished":
+            log.warning("%s %s with seed %d: %s", arm["name"], run["status"], run["seed"], run["error"])
+        return run
+
+    return experiment.run_once(arm["name"], replicate, train)
+
+
+def run_arms(
+    experiment: Experiment,
+    worker: Worker,
+    arms: Sequence[Record],
+    replicates: range,
+    update: Update,
+    split: str = "valid",
+    keep_models: bool = False,
+) -> None:
+    # Each round starts one arm later, so that no arm always follows the same one.
+    turns = [(seed, arms[(seed + turn) % len(arms)]) for seed in replicates for turn in range(len(arms))]
+    turns = [(seed, arm) for seed, arm in turns if not experiment.run_folder(arm["name"], seed).exists()]
+    for done, (replicate, arm) in enumerate(turns):
+
+        def advance(share: float, done: int = done, name: str = arm["name"]) -> None:
+            update((done + share) / len(turns), f"run {done + 1} of {len(turns)}: {name}")
+
+        run_arm(experiment, worker, arm, replicate, advance, split, keep_models)
