@@ -212,3 +212,49 @@ def adamw_stepper(model, tokens, batch, context, lowered):
         optimizer.zero_grad()
 
     return step
+
+
+class H4Block(nn.Module):
+    def __init__(self, width, heads, size, hidden):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.qkv, self.out = (
+            nn.Linear(width, heads * (8 + size), False),
+            nn.Linear(heads * size, width, False),
+        )
+        self.up, self.down = nn.Linear(width, hidden, False), nn.Linear(hidden, width, False)
+        self.nudge = nn.Parameter(torch.eye(4) + 0.01 * torch.randn(heads, 4, 4))
+        self.bonus, self.log_temperature = (
+            nn.Parameter(torch.zeros(heads, 16, 1)),
+            nn.Parameter(torch.ones(heads, 1, 1)),
+        )
+        self.roots, self.size = functional.normalize(torch.randn(4, 4), dim=0), size
+        self.bits = (torch.arange(16) >> torch.arange(4)[:, None] & 1).float()
+
+    def forward(self, x):
+        """The bias rides along as a fifth coordinate, so that PyTorch's fused attention applies."""
+        heads = self.qkv(self.norms[0](x)).unflatten(-1, (-1, 8 + self.size)).transpose(1, 2)
+        q, k, v = heads.split([4, 4, self.size], -1)
+        q, k = functional.normalize(q @ self.nudge, dim=-1), functional.normalize(k, dim=-1)
+        logits = 3 * k @ self.roots
+        bias = (logits @ self.bits).softmax(-1) @ self.bonus  # the product of four sigmoids, in one step
+        q = functional.pad(q * self.log_temperature.exp(), (0, self.size - 4), value=1)
+        k = functional.pad(torch.cat([k, bias], -1), (0, self.size - 5))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(functional.gelu(self.up(self.norms[1](x))))
+
+
+class H4(nn.Module):
+    """The graph of the preset `h4-float`."""
+
+    def __init__(self, vocabulary, width=128, layers=6, context=128):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocabulary, width), torch.randn(context, width) / width**0.5
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        self.blocks = nn.Sequential(*(H4Block(width, 8, 16, 512) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens):
+        x = self.tokens(tokens) * self.places.shape[1] ** 0.5 + self.places
+        return self.norm(self.blocks(x)) @ self.tokens.weight.T

@@ -13,6 +13,7 @@ STUDIES = {
     "mixers": {"mixers": {"steps": {"steps": 200}, "time": {"time": 5}}},
     "dplr": {"dplr-against-attention": TOKENIZERS, "dplr-settings": TOKENIZERS},
     "ternary": {"ternary": {"steps": {}}},
+    "h4": {"h4": {"steps": {}}},
 }
 
 

@@ -61,9 +61,18 @@ def compared(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("study")
     shutil.copy(corpus, folder / "text.txt")
     (folder / "study.toml").write_text(
-        'question = "Why?"\ndata = "text.txt"\nseeds = 3\n[settings]\ntokens = 6400\nwidth = 32\ncontext = 32\n'
-        "batch_size = 4\n[arms]\nbase = {}\ntwin = {}\nslow = { learning_rate = 1e-5 }\nwide = { batch_size = 8 }\n"
-        'adam = { optimizer = "adamw" }\n',
+        """
+        question = "Why?"
+        data = "text.txt"
+        seeds = 3
+        settings = { tokens = 6400, width = 32, context = 32, batch_size = 4 }
+        [arms]
+        base = {}
+        twin = {}
+        slow = { learning_rate = 1e-5 }
+        wide = { batch_size = 8 }
+        adam = { optimizer = "adamw" }
+        """,
         encoding="utf-8-sig",
     )
     return folder, result_of("compare", folder / "study.toml", "--out", folder / "out", "--keep-models")
@@ -109,7 +118,10 @@ def test_another_comparison_cannot_take_over_a_folder(compared):
 
 def test_a_killed_comparison_resumes_without_repeating_a_run(tmp_path):
     (tmp_path / "text.txt").write_text("some words and more words. " * 300)
-    out, flags = tmp_path / "lab", ("--vary", "width=16,32", "--steps", 100, "--seeds", 3, "--set", "batch_size=1")
+    out, flags = (
+        tmp_path / "lab",
+        ("--vary", "width=16,32", "--steps", 100, "--seeds", 3, "--set", "batch_size=1"),
+    )
     arguments = ("compare", tmp_path, "--out", out, "--context", 16, *flags)
     with subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL) as process:
         while not (before := {path: path.read_bytes() for path in out.glob("runs/[!.]*/*")}):
@@ -125,7 +137,10 @@ def test_the_fibonacci_text_is_flagged_and_one_seed_gives_no_verdict(tmp_path):
     result = pocketlm.compare("builtin:fibonacci", tmp_path, mixer=["conv", "attention"], seeds=1, time=0.2)
     assert (result["memorised"], result["overlap"]) == (True, 1)
     assert "Memorised" in result["caveats"][0]
-    assert [(arm["verdict"], arm["interval"]) for arm in result["arms"]] == [("baseline", None), ("inconclusive", None)]
+    assert [(arm["verdict"], arm["interval"]) for arm in result["arms"]] == [
+        ("baseline", None),
+        ("inconclusive", None),
+    ]
     assert all(arm["steps"] >= 1 for arm in result["arms"])
 
 
@@ -139,7 +154,11 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(corpus, tmp_path, monkeypat
             import os
 
             print("noise on standard output")
-            return {"exit": lambda: os._exit(3), "raise": lambda: 1 / 0, "nan": lambda: (x * torch.nan, None)}[self.fault]()
+            return {
+                "exit": lambda: os._exit(3),
+                "raise": lambda: 1 / 0,
+                "nan": lambda: (x * torch.nan, None),
+            }[self.fault]()
 
     class Settings(pocketlm.MixerSettings):
         fault: str = ""
@@ -148,8 +167,15 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(corpus, tmp_path, monkeypat
     pocketlm.register_mixer("faulty", Faulty, Settings)
     grid = {"mixer": ["faulty", "conv"], "fault": ["nan", "raise", "exit"]}
     result = pocketlm.compare(corpus, tmp_path, vary=grid, seeds=1, steps=5, set=TINY)
-    assert [run["status"] for run in Experiment(tmp_path).runs()] == ["diverged", "crashed", "crashed", "finished"]
-    assert "ZeroDivisionError" in result["arms"][1]["errors"][0] and "status 3" in result["arms"][2]["errors"][0]
+    assert [run["status"] for run in Experiment(tmp_path).runs()] == [
+        "diverged",
+        "crashed",
+        "crashed",
+        "finished",
+    ]
+    assert (
+        "ZeroDivisionError" in result["arms"][1]["errors"][0] and "status 3" in result["arms"][2]["errors"][0]
+    )
     assert [arm["mean"] is None for arm in result["arms"]] == [True, True, True, False]
     assert pocketlm.report(tmp_path)["runs"] == 4
 
@@ -159,7 +185,11 @@ def test_a_task_with_matched_parameters(tmp_path):
     options = {"task": "increment", "task_options": {"length": 8, "classes": 8}, "steps": 40, "seeds": 2}
     result = pocketlm.compare(out=tmp_path, arms=arms, match_parameters=True, **options)
     base, *others = result["arms"]
-    assert (result["metric"], result["lower_is_better"], result["references"]) == ("accuracy", False, {"chance": 1 / 8})
+    assert (result["metric"], result["lower_is_better"], result["references"]) == (
+        "accuracy",
+        False,
+        {"chance": 1 / 8},
+    )
     assert base["mean"] > 0.9
     assert [arm["parameters"] for arm in others] == pytest.approx([base["parameters"]] * 2, rel=0.04)
     assert others[1]["differs"]["width"] < base["differs"]["width"] == others[0]["differs"]["width"]

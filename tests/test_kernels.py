@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pocketlm.kernels import ops, portable
 from pocketlm.kernels.layout import Layout
 from pocketlm.kernels.portable import Heads
+from pocketlm.kernels.portable_h4 import Geometry
 
 seeds = st.integers(0, 2**31)
 widths = st.sampled_from([1, 7, 16, 33, 64])
@@ -39,17 +40,18 @@ def random_layout(time):
 
 
 @dtypes
-@given(seed=seeds, width=widths, time=lengths)
-def test_add_rms_norm(dtype, seed, width, time):
+@given(seed=seeds, width=widths, time=lengths, centred=st.booleans())
+def test_add_norm(dtype, seed, width, time, centred):
     torch.manual_seed(seed)
     stream, update, weight = torch.randn(2, time, width), torch.randn(2, time, width), torch.randn(width)
-    agree(lambda u, s, w: ops.add_rms_norm(s, u, w, 0.01, 0), [update], [stream, weight], dtype)
+    weights = [stream + 1, weight, *[torch.randn(width)] * centred]
+    agree(lambda u, s, w, b=None: ops.add_norm(s, u, w, b, 0.01, 0), [update], weights, dtype)
 
 
 def test_dropout_keeps_its_share_and_its_mask_for_the_backward_pass():
     update = torch.ones(64, 500, requires_grad=True)
-    first, _ = ops.add_rms_norm(None, update, torch.ones(500), 1e-5, 0.25)
-    second, _ = ops.add_rms_norm(None, update, torch.ones(500), 1e-5, 0.25)
+    first, _ = ops.add_norm(None, update, torch.ones(500), None, 1e-5, 0.25)
+    second, _ = ops.add_norm(None, update, torch.ones(500), None, 1e-5, 0.25)
     first.sum().backward()
     assert torch.equal(update.grad, first)
     assert first.mean().item() == pytest.approx(1, abs=0.02)
@@ -138,3 +140,16 @@ def test_short_conv(dtype, seed, width, time, taps):
 def test_gate(gated, gelu, seed, width, scale):
     torch.manual_seed(seed)
     agree(lambda x, logits=None: ops.gate(x, logits, gelu), list(scale * torch.randn(1 + gated, 3, 5, width)))
+
+
+@dtypes
+@given(seed=seeds, time=lengths, heads=st.integers(1, 3), size=widths, sharpness=st.sampled_from([1, 30]))
+def test_attend_on_sphere(dtype, seed, time, heads, size, sharpness):
+    torch.manual_seed(seed)
+    layout, qkv, roots = random_layout(time), torch.randn(3, time, heads * (8 + size)), torch.randn(4, 4)
+    weights = [
+        torch.eye(4) + 0.2 * torch.randn(heads, 4, 4),
+        torch.randn(heads, 16),
+        sharpness * torch.rand(heads),
+    ]
+    agree(lambda x, *w: ops.attend_on_sphere(x, Geometry(*w, roots), layout, None), [qkv], weights, dtype)

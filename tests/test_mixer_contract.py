@@ -18,7 +18,7 @@ from pocketlm.nn.weights import backbone_of
 pocketlm.load_plugin(Path(__file__).parents[1] / "examples" / "token_shift.py")
 
 WIDTH = 40
-VARIANTS = [(name, {}) for name in mixer_names()] + [
+VARIANTS = [(name, {"search": "dense"} if name == "h4" else {}) for name in mixer_names()] + [
     ("attention", {"heads": 4, "kv_heads": 2, "qk_norm": False, "bias": True}),
     ("attention", {"mixer_dim": 72, "heads": 1, "rotary": False}),
     ("conv", {"taps": 5, "mixer_dim": 19, "bias": True}),
@@ -29,6 +29,7 @@ VARIANTS = [(name, {}) for name in mixer_names()] + [
     ("dplr", {"rank": 3, "state_size": 37, "mixer_dim": 19, "output_gate": False}),
     ("selective", {"heads": 3, "mixer_dim": 57, "state_size": 7}),
     ("delta", {"heads": 2, "state_size": 17, "taps": 2}),
+    ("h4", {"heads": 3, "mixer_dim": 111, "roots": "random", "search": "dense"}),
 ]
 
 

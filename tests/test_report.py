@@ -22,10 +22,18 @@ def record(corpus, tmp_path_factory):
     result = pocketlm.compare(corpus, root / "rates", arms=arms, steps=30, seeds=3, set=TINY)
     texts = dict.fromkeys(("title", "question", "topics", "caveats"), HOSTILE)
     notes = f"**Bold** {HOSTILE} [x](javascript:alert(1)) ![y](y.png)"
-    (root / "rates" / "experiment.toml").write_text(tomli_w.dumps(texts | {"notes": notes, "superseded_by": "next"}))
+    (root / "rates" / "experiment.toml").write_text(
+        tomli_w.dumps(texts | {"notes": notes, "superseded_by": "next"})
+    )
     (root / "next").mkdir()
-    (root / "next" / "experiment.toml").write_text('title = "An idea"\ntopics = ["depth"]\nrelated = ["gone"]')
-    assert pocketlm.report(root) == {"index": str(root / "report" / "index.html"), "experiments": 2, "runs": 6}
+    (root / "next" / "experiment.toml").write_text(
+        'title = "An idea"\ntopics = ["depth"]\nrelated = ["gone"]'
+    )
+    assert pocketlm.report(root) == {
+        "index": str(root / "report" / "index.html"),
+        "experiments": 2,
+        "runs": 6,
+    }
     return root, result
 
 
@@ -34,7 +42,9 @@ def test_tables_hold_the_figures_and_text_stays_text(record):
     with (root / "report" / "arms.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert [row["arm"] for row in rows] == ["base", f"'{HOSTILE}"]
-    assert [float(row["mean"]) for row in rows] == pytest.approx([arm["mean"] for arm in result["arms"]], rel=1e-5)
+    assert [float(row["mean"]) for row in rows] == pytest.approx(
+        [arm["mean"] for arm in result["arms"]], rel=1e-5
+    )
     page = MarkdownIt("commonmark").enable("table").render((root / "report/experiments/rates.md").read_text())
     assert page.count("<td>") == 2 * page.count("<th>") > 0
     assert not any(tag in page for tag in ("<img", "<a ", "<em>"))
@@ -54,7 +64,11 @@ def test_a_report_replaces_only_its_own_files(record, tmp_path):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [("status = 'done'", "experiment.toml: setting status"), ("headline = ['x']", "choose from the arms"), ("=", "TOML")],
+    [
+        ("status = 'done'", "experiment.toml: setting status"),
+        ("headline = ['x']", "choose from the arms"),
+        ("=", "TOML"),
+    ],
 )
 def test_a_bad_header_is_named(record, tmp_path, header, message):
     (shutil.copytree(record[0] / "rates", tmp_path / "copy") / "experiment.toml").write_text(header)
@@ -80,7 +94,9 @@ def browser():
 @pytest.mark.parametrize("width", [1280, 360])
 def test_in_a_browser(record, browser, width):
     def shown(selector):
-        return [found.text for found in browser.find_elements(By.CSS_SELECTOR, selector) if found.is_displayed()]
+        return [
+            found.text for found in browser.find_elements(By.CSS_SELECTOR, selector) if found.is_displayed()
+        ]
 
     def is_sound():
         fits = browser.execute_script("return document.documentElement.scrollWidth") <= width

@@ -47,7 +47,9 @@ def searched(folder, score, trials):
 
 
 def test_it_finds_the_setting_that_matters_and_steers_past_failures(tmp_path):
-    search, worker, trials = searched(tmp_path, lambda s: None if s["dropout"] > 0.7 else abs(s["dropout"] - 0.3), 25)
+    search, worker, trials = searched(
+        tmp_path, lambda s: None if s["dropout"] > 0.7 else abs(s["dropout"] - 0.3), 25
+    )
     assert incumbent(trials)["given"]["dropout"] == pytest.approx(0.3, abs=0.03)
     assert "diverged" in [trial["decision"] for trial in trials]
     assert all(split == "valid" for split, _ in worker.calls)
@@ -63,7 +65,9 @@ def test_a_gain_on_the_search_seed_alone_is_not_kept(tmp_path):
 
 def test_noise_is_seldom_kept(tmp_path):
     random = np.random.default_rng(0)
-    _, _, trials = searched(tmp_path, lambda _: random.normal() + 3 * (len(list(tmp_path.glob("runs/*"))) == 0), 40)
+    _, _, trials = searched(
+        tmp_path, lambda _: random.normal() + 3 * (len(list(tmp_path.glob("runs/*"))) == 0), 40
+    )
     decisions = [trial["decision"] for trial in trials]
     assert decisions.count("did not hold") > 5 * decisions.count("keep")
 
@@ -86,7 +90,9 @@ def test_an_interrupted_trial_is_finished_without_repeating_a_run(tmp_path, runs
 
 def test_workers_share_the_trials_and_each_change_faces_the_latest_best(tmp_path):
     with ThreadPoolExecutor(3) as pool:
-        workers = [w for _, w, _ in pool.map(lambda _: searched(tmp_path, lambda s: s["dropout"], 12), range(3))]
+        workers = [
+            w for _, w, _ in pool.map(lambda _: searched(tmp_path, lambda s: s["dropout"], 12), range(3))
+        ]
     trials = read_trials(Experiment(tmp_path))
     kept = [trial for trial in trials if trial["decision"] in ("start", "keep")]
     assert len({trial["given"]["dropout"] for trial in trials}) == len(trials) == 13
@@ -94,7 +100,9 @@ def test_workers_share_the_trials_and_each_change_faces_the_latest_best(tmp_path
     assert sum(len(worker.calls) for worker in workers) == len(Experiment(tmp_path).runs())
 
 
-@pytest.mark.parametrize("entry", [3, [], {"low": 1}, {"low": 2, "high": 1}, {"low": 0.0, "high": 1.0, "log": True}])
+@pytest.mark.parametrize(
+    "entry", [3, [], {"low": 1}, {"low": 2, "high": 1}, {"low": 0.0, "high": 1.0, "log": True}]
+)
 def test_a_bad_space_is_refused(entry):
     with pytest.raises(pocketlm.PocketError, match="the space's width"):
         distribution("width", entry)
@@ -106,7 +114,9 @@ def test_training_search_and_test_text_are_disjoint(tmp_path, own_validation):
     for path, first in zip(paths, (0, 9000), strict=True):
         path.write_text("".join(f"{line}\n" for line in range(first, first + 9000)))
     source = {"data": paths[:1], "valid": paths[1:] * own_validation, "test": True}
-    problem = open_problem(source | {"valid_fraction": None, "text_field": "text", "encoding": None}, 1, "cpu", ignore)
+    problem = open_problem(
+        source | {"valid_fraction": None, "text_field": "text", "encoding": None}, 1, "cpu", ignore
+    )
     parts = ["".join(part).split() for part in (problem._train_text, *problem._held_out.values())]
     assert len(parts) == 3 and all(parts)
     assert sorted(map(int, itertools.chain(*parts))) == list(range(9000 * (1 + own_validation)))
@@ -133,5 +143,10 @@ def test_from_a_poor_start_to_a_config_that_train_takes(tmp_path):
     assert "A crawl" in next(out.glob("report/experiments/*.html")).read_text()
 
     pocketlm.train(text, tmp_path / "model", config=result["config"])
-    used, best = pocketlm.inspect(tmp_path / "model")["run"]["settings"], tomllib.loads((out / "best.toml").read_text())
-    assert all(used[key] == best[key] == result["settings"][key] for key in ("learning_rate", "optimizer", "steps"))
+    used, best = (
+        pocketlm.inspect(tmp_path / "model")["run"]["settings"],
+        tomllib.loads((out / "best.toml").read_text()),
+    )
+    assert all(
+        used[key] == best[key] == result["settings"][key] for key in ("learning_rate", "optimizer", "steps")
+    )

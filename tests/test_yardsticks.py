@@ -87,7 +87,9 @@ def difference(first, arm, comparisons=1, lower_is_better=True):
 
 def test_the_interval_is_a_corrected_paired_t_interval():
     first, arm = np.random.default_rng(0).normal(size=(2, 5))
-    assert difference(first, arm, 4).interval == pytest.approx(stats.ttest_rel(arm, first).confidence_interval(1 - 0.05 / 4))
+    assert difference(first, arm, 4).interval == pytest.approx(
+        stats.ttest_rel(arm, first).confidence_interval(1 - 0.05 / 4)
+    )
 
 
 @pytest.mark.parametrize("arms", [2, 3])

@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from .config.base import MixerSettings as MixerSettings
     from .config.mixers import load_plugin as load_plugin
     from .config.mixers import register_mixer as register_mixer
+    from .kernels.chamber_tree import ChamberTree as ChamberTree
     from .model import Model as Model
     from .model import load as load
 
 _HOMES = {
+    "ChamberTree": "kernels.chamber_tree",
     "Model": "model",
     "MixerSettings": "config.base",
     "bench": "commands.bench",

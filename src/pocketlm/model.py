@@ -1,6 +1,5 @@
 """A trained model, ready to generate and to score."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from .config.mixers import mixer_entry
 from .errors import PocketError
 from .evaluation.rolling import Likelihood, RollingText
 from .formats.reader import read_model
-from .formats.stored import StoredModel
+from .formats.stored import StoredModel, with_context, with_mixer_settings
 from .runtime.engine import CompiledEngine, Engine, SteppedEngine
 from .runtime.generation import Generation
 from .runtime.sampling import Sampling
@@ -56,21 +55,23 @@ class Model:
         return -self.likelihood([text]).nats
 
 
-def _with_stepping(stored: StoredModel, stepping: str) -> StoredModel:
-    mixers = stored.config.mixer_settings
-    if mixers.get("gamma", {}).get("variant") != "enhanced":
-        raise PocketError(f"{stored.path} has no enhanced gamma mixer: leave out --stepping")
-    changed = mixers | {"gamma": mixers["gamma"] | {"stepping": stepping}}
-    return dataclasses.replace(stored, config=stored.config.model_copy(update={"mixer_settings": changed}))
-
-
 def load(
     path: str | os.PathLike[str],
     *,
     threads: int | None = None,
     device: str = "auto",
     stepping: str | None = None,
+    context: int | None = None,
+    search: str | None = None,
 ) -> Model:
     """Open a model folder or a packed file. It runs in the compiled CPU runtime unless a GPU is named."""
     stored = read_model(path)
-    return Model(_with_stepping(stored, stepping) if stepping else stored, threads, device)
+    if stepping:
+        if stored.config.mixer_settings.get("gamma", {}).get("variant") != "enhanced":
+            raise PocketError(f"{stored.path} has no enhanced gamma mixer: leave out --stepping")
+        stored = with_mixer_settings(stored, "gamma", stepping=stepping)
+    if search:
+        if "h4" not in stored.config.mixer:
+            raise PocketError(f"{stored.path} has no h4 mixer: leave out --search")
+        stored = with_mixer_settings(stored, "h4", search=search)
+    return Model(stored if context is None else with_context(stored, context), threads, device)

@@ -4,7 +4,7 @@ from typer import Option
 
 import pocketlm
 
-from .shared import AsJson, ModelPath, Plugins, RunDevice, Stepping, Threads, print_json
+from .shared import AsJson, ModelPath, Plugins, RunContext, RunDevice, Search, Stepping, Threads, print_json
 
 
 def generate(
@@ -21,12 +21,16 @@ def generate(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of a document.")] = False,
     threads: Threads = None,
     device: RunDevice = "auto",
+    context: RunContext = None,
     stepping: Stepping = None,
+    search: Search = None,
     _plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt."""
-    generation = pocketlm.load(model, threads=threads, device=device, stepping=stepping).stream(
+    generation = pocketlm.load(
+        model, threads=threads, device=device, context=context, stepping=stepping, search=search
+    ).stream(
         prompt,
         max_tokens=max_tokens,
         temperature=temperature,

@@ -42,6 +42,8 @@ Tokens = Annotated[int | None, Option(help="Tokens of training a run.")]
 Seed = Annotated[int | None, Option(help="Seeds the weights and the order of the data.")]
 TrainDevice = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Stepping = Annotated[str | None, Option(help="For enhanced gamma: exact, balanced or lite.")]
+RunContext = Annotated[int | None, Option(help="Tokens to read at once, if not as many as in training.")]
+Search = Annotated[str | None, Option(help="For h4: auto, tree or dense.")]
 Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", callback=_load_plugins, help="A Python file that registers a mixer."),

@@ -23,7 +23,7 @@ from ..runtime.engine import CompiledEngine
 from ..threads import usable_threads
 from ..training.machine import Machine, native_bfloat16
 
-_MIXERS = ("conv", "attention", "gamma", "dplr", "delta")  # between them they use every kind of kernel
+_MIXERS = ("conv", "attention", "gamma", "dplr", "delta", "h4")  # between them they use every kind of kernel
 _TOKENS = np.arange(40) * 37 % 257
 
 

@@ -15,13 +15,15 @@ def eval(
     threads: int | None = None,
     device: str = "auto",
     stepping: str | None = None,
+    context: int | None = None,
+    search: str | None = None,
     text_field: str = "text",
     encoding: str | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Rolling bits per byte, loss, perplexity and accuracy over all the documents."""
     loaded, documents = (
-        load(model, threads=threads, device=device, stepping=stepping),
+        load(model, threads=threads, device=device, stepping=stepping, context=context, search=search),
         read_documents(data, text_field, encoding),
     )
     with progress_bar("Scoring", progress) as update:
@@ -36,7 +38,13 @@ def generate(
     threads: int | None = None,
     device: str = "auto",
     stepping: str | None = None,
+    context: int | None = None,
+    search: str | None = None,
     **sampling: Any,
 ) -> dict[str, Any]:
     """A continuation, with its token ids and rates. It takes the keywords of `Model.stream`."""
-    return load(model, threads=threads, device=device, stepping=stepping).stream(prompt, **sampling).summary()
+    return (
+        load(model, threads=threads, device=device, stepping=stepping, context=context, search=search)
+        .stream(prompt, **sampling)
+        .summary()
+    )

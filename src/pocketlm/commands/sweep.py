@@ -76,7 +76,12 @@ def sweep(
     if space is not None and not own_space:
         raise PocketError("the space is empty: list settings in it, or leave it out")
     asked = {"start": start, "space": own_space, "fixed": sorted([fix] if isinstance(fix, str) else fix)}
-    source = {"data": located(data), "valid": located(valid), "text_field": text_field, "encoding": encoding}
+    source: Record = {
+        "data": located(data),
+        "valid": located(valid),
+        "text_field": text_field,
+        "encoding": encoding,
+    }
     source |= {"valid_fraction": start.get("valid_fraction"), "test": True}
 
     experiment = Experiment(Path(out))

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat
 
 from ..errors import PocketError
 from .base import MixerSettings, Size, suggestion
+from .h4 import H4Settings
 from .memory import DeltaSettings, LinearSettings, SelectiveSettings
 from .state_space import DplrSettings, GammaSettings
 
@@ -84,6 +85,7 @@ _BUILT_IN = {
     "selective": _built_in("Selective", SelectiveSettings, "recurrent:gated_memory"),
     "delta": _built_in("Delta", DeltaSettings, "recurrent:gated_memory"),
     "linear": _built_in("LinearAttention", LinearSettings, "recurrent:linear"),
+    "h4": _built_in("H4", H4Settings, "h4:attention", unbounded=False),
 }
 _registry = dict(_BUILT_IN)
 loaded_plugins: list[Path] = []

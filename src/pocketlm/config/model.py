@@ -29,7 +29,7 @@ class ModelConfig(Settings):
     feed_forward_width: Size | None = None  # twice the width for SwiGLU, otherwise four times
     bias: bool = False
     tied: bool = True
-    added_positions: Literal["none", "learned", "sinusoidal"] = "none"
+    added_positions: Literal["none", "learned", "sinusoidal", "golden"] = "none"
     embedding_scale: PositiveFloat = 1.0
     dropout: Share = 0.0
     ternary: bool = False
@@ -69,6 +69,11 @@ class ModelConfig(Settings):
     def unbounded(self) -> bool:
         """Whether a sequence may go on past the context, at a constant cost a token."""
         return self.added_positions == "none" and all(mixer_entry(name).unbounded for name in self.mixer)
+
+    @property
+    def stretches(self) -> bool:
+        """Whether positions past the trained context have a meaning."""
+        return self.added_positions in ("none", "golden")
 
     def settings_of(self, mixer: str) -> MixerSettings:
         return mixer_entry(mixer).settings.parse(self.mixer_settings.get(mixer, {})).resolved(self.width)

@@ -4,6 +4,13 @@ from typing import Any
 
 _TAONET_CORE = {"mixer_dim": 128, "state_size": 16}
 
+
+def _h4(width: int, layers: int, value_size: int, hidden: int) -> dict[str, Any]:
+    block = {"mixer": "h4", "norm": "layer", "feed_forward": "gelu", "feed_forward_width": hidden}
+    ends = {"added_positions": "golden", "embedding_scale": width**0.5, "batch_size": 8}
+    return block | ends | {"width": width, "layers": layers, "heads": 8, "mixer_dim": 8 * value_size}
+
+
 PRESETS: dict[str, dict[str, Any]] = {
     "llama-24m": {
         "mixer": "attention",
@@ -26,4 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "dplr": _TAONET_CORE | {"shift": "channel"},
         "selective": _TAONET_CORE,
     },
+    "h4-float": _h4(128, 6, 16, 512) | {"tokenizer": "char", "context": 128},
+    "h4-ternary": _h4(256, 4, 16, 512) | {"tokenizer": "char", "context": 128, "ternary": True},
+    "h4-24m": _h4(512, 8, 64, 2048) | {"vocab_size": 6016, "context": 256, "ternary": True},
 }

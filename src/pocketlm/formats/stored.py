@@ -1,6 +1,6 @@
 """A model as it is stored: its shape, its tokenizer and its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..config.model import ModelConfig
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import KINDS, parse_tokenizer
 from ..errors import PocketError
+from ..kernels.geometry import fibonacci_extended
 from .files import Tensors, damaged
 
 SCALE = ".scale"  # a tensor of integers has one with this suffix beside it, holding a scale for each row
@@ -33,6 +34,27 @@ class StoredModel:
             for name in self.tensors
             if name.removesuffix(SCALE) == name or name[: -len(SCALE)] not in self.tensors
         ]
+
+
+def with_mixer_settings(stored: StoredModel, mixer: str, **changes: Any) -> StoredModel:
+    mixers = stored.config.mixer_settings
+    changed = mixers | {mixer: mixers.get(mixer, {}) | changes}
+    return replace(stored, config=stored.config.model_copy(update={"mixer_settings": changed}))
+
+
+def with_context(stored: StoredModel, context: int) -> StoredModel:
+    config, tensors = (
+        ModelConfig.parse(stored.config.model_dump() | {"context": context}),
+        dict(stored.tensors),
+    )
+    if context > stored.config.context and not config.stretches:
+        raise PocketError(
+            f"{stored.path} has {config.added_positions} positions for {stored.config.context} tokens: "
+            "give a context no longer than that"
+        )
+    if "positions" in tensors:
+        tensors["positions"] = fibonacci_extended(tensors["positions"], context)
+    return replace(stored, config=config, tensors=tensors)
 
 
 def describe(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -39,35 +39,49 @@ def _rows(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
-class AddRMSNorm(Function):
+class AddNorm(Function):
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor | None, update: Tensor, weight: Tensor, eps: float, dropout: float
+        ctx: Any,
+        stream: Tensor | None,
+        update: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        dropout: float,
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         summed = torch.empty_like(update, dtype=torch.float32)
         out, scales = (
             torch.empty_like(update, dtype=_product_dtype(summed)),
-            summed.new_empty(update.shape[:-1]),
+            summed.new_empty(*update.shape[:-1], 2),
         )
         ctx.drop = (dropout, int(torch.randint(2**31, ())) if dropout else 0)
         ctx.update_dtype, ctx.out_dtype, ctx.has_stream = update.dtype, out.dtype, stream is not None
         launch(
-            norm.add_norm, stream, update, weight, summed, out, scales, *_rows(update), eps, False, *ctx.drop
+            norm.add_norm, stream, update, weight, bias, summed, out, scales, *_rows(update), eps, *ctx.drop
         )
-        ctx.save_for_backward(summed, weight, scales)
+        ctx.save_for_backward(summed, weight, bias, scales)
         return summed, out
 
     @staticmethod
     def backward(ctx: Any, d_summed: Tensor | None, d_out: Tensor | None) -> Any:
-        summed, weight, scales = ctx.saved_tensors
+        summed, weight, bias, scales = ctx.saved_tensors
         d_summed = None if d_summed is None else d_summed.contiguous()
         d_out = torch.zeros_like(summed, dtype=ctx.out_dtype) if d_out is None else d_out.contiguous()
         d_stream, d_update = torch.empty_like(summed), torch.empty_like(summed, dtype=ctx.update_dtype)
-        d_weights = sums_per_thread(2, len(weight))
+        d_weights = sums_per_thread(3, len(weight))
         gradients = (d_summed, d_out, d_stream, d_update, d_weights)
-        launch(norm.add_rms_norm_backward, summed, weight, scales, *gradients, *_rows(summed), *ctx.drop)
-        return d_stream if ctx.has_stream else None, d_update, d_weights.sum((0, 1)), None, None
+        launch(norm.add_norm_backward, summed, weight, bias, scales, *gradients, *_rows(summed), *ctx.drop)
+        d_weight, d_bias, _ = d_weights.sum(0)
+        return (
+            d_stream if ctx.has_stream else None,
+            d_update,
+            d_weight,
+            None if bias is None else d_bias,
+            None,
+            None,
+        )
 
 
 class SwiGLU(Function):

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from . import fused, portable
+from . import fused, fused_h4, portable, portable_h4
 from .layout import Layout
 from .portable import Heads, KeyValues
 
@@ -41,15 +41,16 @@ def require(fits: bool, what: str) -> None:
         raise ValueError(f"{what} do not match")
 
 
-def add_rms_norm(
-    stream: Tensor | None, update: Tensor, weight: Tensor, eps: float, dropout: float
+def add_norm(
+    stream: Tensor | None, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
-    """stream + dropout(update), and that sum normalised."""
+    """stream + dropout(update), and that sum normalised: by LayerNorm if there is a bias, else RMSNorm."""
     require(update.shape[-1:] == weight.shape and (stream is None or stream.shape == update.shape), "shapes")
-    if fuses(update, weight) and (stream is None or fuses(stream)):
+    require(bias is None or bias.shape == weight.shape, "shapes")
+    if fuses(update, weight) and (bias is None or fuses(update, bias)) and (stream is None or fuses(stream)):
         stream = None if stream is None else stream.contiguous()
-        return fused.AddRMSNorm.apply(stream, update.contiguous(), weight, float(eps), float(dropout))
-    return portable.add_rms_norm(stream, update, weight, eps, dropout)
+        return fused.AddNorm.apply(stream, update.contiguous(), weight, bias, float(eps), float(dropout))
+    return portable.add_norm(stream, update, weight, bias, eps, dropout)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -103,6 +104,16 @@ def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) ->
     if past is None and fuses(qkv):
         return fused.Attend.apply(qkv.contiguous(), heads, layout.end.contiguous())
     return portable.attend(qkv, heads, layout, past)
+
+
+def attend_on_sphere(
+    qkv: Tensor, geometry: portable_h4.Geometry, layout: Layout, past: KeyValues | None
+) -> Tensor:
+    """H4 attention of each token over its ancestors."""
+    require(qkv.shape[:-1] == layout.end.shape, "the input and its layout")
+    if past is None and all(fuses(qkv, part) for part in geometry):
+        return fused_h4.AttendOnSphere.apply(qkv.contiguous(), layout.end.contiguous(), *geometry)
+    return portable_h4.attend(qkv, geometry, layout, past)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -34,16 +34,14 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def add_rms_norm(
-    stream: Tensor | None, update: Tensor, weight: Tensor, eps: float, dropout: float
+def add_norm(
+    stream: Tensor | None, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
-    summed = add_dropped(stream, update, dropout)
-    return summed, functional.rms_norm(summed, weight.shape, weight, eps)
-
-
-def add_dropped(stream: Tensor | None, update: Tensor, dropout: float) -> Tensor:
     update = functional.dropout(update, dropout) if dropout else update
-    return update if stream is None else stream + update
+    summed = update if stream is None else stream + update
+    if bias is None:
+        return summed, functional.rms_norm(summed, weight.shape, weight, eps)
+    return summed, functional.layer_norm(summed, weight.shape, weight, bias, eps)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -103,15 +101,28 @@ def rotate(
     return torch.cat([turned.to(qkv.dtype), values], 2).flatten(2)
 
 
+def ancestors_mask(layout: Layout, past: KeyValues | None) -> Tensor | None:
+    """[batch, 1, time, slots + time], or None where a causal mask says it all."""
+    if past is None and layout.is_plain:
+        return None
+    mask = layout.sees(torch.arange(layout.end.shape[1], device=layout.end.device)[None])
+    if past is not None:
+        mask = torch.cat([past.visible[:, None] & layout.continues[..., None], mask], -1)
+    return mask[:, None]
+
+
+def remembered(keys: Tensor, values: Tensor, layout: Layout, past: KeyValues | None) -> KeyValues:
+    visible = layout.sees(layout.last[:, None])[:, 0]
+    if past is not None:
+        keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
+        visible = torch.cat([past.visible & layout.last_continues()[:, None], visible], 1)
+    return KeyValues(keys, values, visible)
+
+
 def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) -> Tensor:
-    queries, keys, values = heads.split(qkv)
-    mask = None
-    if past is not None or not layout.is_plain:
-        mask = layout.sees(torch.arange(qkv.shape[1], device=qkv.device)[None])
-        if past is not None:
-            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
-            mask = torch.cat([past.visible[:, None] & layout.continues[..., None], mask], -1)
-        mask = mask[:, None]
+    (queries, keys, values), mask = heads.split(qkv), ancestors_mask(layout, past)
+    if past is not None:
+        keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
     mixed = functional.scaled_dot_product_attention(
         queries, keys, values, mask, is_causal=mask is None, enable_gqa=heads.keys != heads.queries
     )

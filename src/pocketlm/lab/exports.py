@@ -45,6 +45,11 @@ def tables(page: Record) -> dict[str, list[Record]]:
     found = {
         "arms": [_arm_row(arm, summary["metric"]) for arm in summary["arms"]],
         "runs": [_run_row(run, summary["metric"]) for run in page["runs"]],
+        "diagnostics": [
+            {"arm": arm["name"], "diagnostic": name} | reading
+            for arm in summary["arms"]
+            for name, reading in arm["diagnostics"].items()
+        ],
         "trials": [_trial_row(trial) for trial in summary.get("progression", ())],
     }
     return {name: [_rounded(row) for row in rows] for name, rows in found.items() if rows}
@@ -63,6 +68,8 @@ def page_markdown(page: Record) -> str:
             markdown_table(wording.arm_rows(summary)),
             wording.references(summary),
         ]
+        if diagnostics := wording.diagnostic_rows(summary):
+            parts += ["Diagnostics, with their chance levels in brackets:", markdown_table(diagnostics)]
         parts += [markdown_table(wording.trial_rows(summary))] if summary["kind"] == "sweep" else []
     parts.append("\n".join(f"- Caveat: {markdown_text(caveat)}" for caveat in page["caveats"]))
     return "\n\n".join(part.strip() for part in parts if part) + "\n"

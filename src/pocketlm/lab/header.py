@@ -37,7 +37,7 @@ class Header(Settings):
     notes: str = ""  # Markdown
 
     @classmethod
-    def parse_file(cls, values: Mapping[str, Any], path: Path) -> Self:
+    def from_file(cls, values: Mapping[str, Any], path: Path) -> Self:
         try:
             return cls.parse(values)
         except PocketError as error:

@@ -20,6 +20,7 @@ from ..data.split import hold_out, sample
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import make_tokenizer
 from ..errors import DivergedError, PocketError
+from ..evaluation.diagnostics import diagnose
 from ..evaluation.kneser_ney import KneserNey
 from ..evaluation.overlap import overlap
 from ..evaluation.rolling import RollingText
@@ -28,7 +29,7 @@ from ..formats.packed import packed_tensors
 from ..nn import Backbone
 from ..nn.devices import choose_device
 from ..nn.engine import TorchEngine
-from ..nn.weights import ternary_arrays, to_arrays
+from ..nn.weights import stored_of, ternary_arrays, to_arrays
 from ..tasks.base import TaskObjective, predict
 from ..tasks.catalogue import make_task, refuse_text_settings, task_run
 from ..training import plan
@@ -96,6 +97,9 @@ class Problem(ABC):
     def _curve_value(self, trainer: Trainer, settings: Record, training_loss: float) -> float:
         return training_loss
 
+    def _diagnostics(self, model: Backbone, settings: Record) -> Record:
+        return {}
+
     def _save(self, model: Backbone, settings: Record, folder: Path) -> None:
         raise NotImplementedError
 
@@ -135,7 +139,12 @@ class Problem(ABC):
         }
         result |= {"memory_bytes": memory, "model_bytes": _model_bytes(trainer.model), "threads": threads}
         scores = {key: value for key, value in scores.items() if math.isfinite(value)}
-        return {"settings": run_settings(run), "result": result, "scores": scores, "curve": curve}
+        measured = {
+            "scores": scores,
+            "curve": curve,
+            "diagnostics": self._diagnostics(trainer.model, settings),
+        }
+        return {"settings": run_settings(run), "result": result} | measured
 
     def _train(self, trainer: Trainer, settings: Record) -> dict[str, list[float]]:
         curve: dict[str, list[float]] = {"steps": [], "tokens": [], "seconds": [], "value": []}
@@ -247,6 +256,12 @@ class TextProblem(Problem):
 
     def _curve_value(self, trainer: Trainer, settings: Record, training_loss: float) -> float:
         return self._scores(trainer, settings, "curve")["bits_per_byte"]
+
+    def _diagnostics(self, model: Backbone, settings: Record) -> Record:
+        def window_of(length: int) -> np.ndarray:
+            return token_stream(self._held_out["valid"], self._tokenizer(settings))[:length]
+
+        return diagnose(stored_of(model), window_of)
 
     def _save(self, model: Backbone, settings: Record, folder: Path) -> None:
         save_folder(folder, model.config, self._tokenizer(settings), to_arrays(model.state_dict()))

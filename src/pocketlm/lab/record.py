@@ -74,7 +74,7 @@ class Experiment:
 
     def header(self) -> Header:
         path = self.path / HEADER
-        return Header.parse_file(read_settings(path), path) if path.exists() else Header()
+        return Header.from_file(read_settings(path), path) if path.exists() else Header()
 
     def plan(self) -> Record | None:
         return read_sealed(self.path / PLAN, "plan") if (self.path / PLAN).exists() else None

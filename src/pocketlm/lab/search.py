@@ -97,7 +97,7 @@ class Search:
     def _decide(self, trial: Record, advance: Advance) -> Record:
         run = run_arm(self._experiment, self._worker, arm_of(trial), 0, advance)
         value, decision = value_of(run), "discard" if run["status"] == "finished" else run["status"]
-        outcome = {
+        outcome: Record = {
             "value": value,
             "error": run.get("error"),
             "decision": decision,

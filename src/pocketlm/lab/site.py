@@ -87,7 +87,7 @@ def _rendered(pages: list[Record]) -> dict[str, bytes]:
         "index.html": templates.get_template("index.html").render(pages=pages),
         "index.md": exports.index_markdown(pages),
     }
-    tables = {}
+    tables: dict[str, list[Record]] = {}
     for page in pages:
         stem = f"experiments/{page['file']}"
         texts[f"{stem}.html"] = templates.get_template("experiment.html").render(page=page)

@@ -41,7 +41,7 @@ class Study(Header):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Its data lies relative to it."""
-        study = cls.parse_file(read_settings(path), path)
+        study = cls.from_file(read_settings(path), path)
         beside = {
             key: tuple(name if name.startswith(BUILT_IN) else str(path.parent / name) for name in names)
             for key, names in (("data", study.data), ("valid", study.valid))

@@ -26,6 +26,16 @@ def _differing(settings: list[Record]) -> list[Record]:
     return [{key: own[key] for key in varied if key in own} for own in settings]
 
 
+def _mean_diagnostics(runs: list[Record]) -> Record:
+    readings = [run["diagnostics"] for run in runs if run.get("diagnostics")]
+    return {
+        name: {
+            key: statistics.fmean(reading[name][key] for reading in readings) for key in ("value", "chance")
+        }
+        for name in (readings[0] if readings else ())
+    }
+
+
 def _arm_summaries(arms: list[Record], runs: list[Record], lower_is_better: bool) -> list[Record]:
     by_arm: dict[str, dict[int, Record]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run["replicate"]):
@@ -52,6 +62,7 @@ def _arm_summaries(arms: list[Record], runs: list[Record], lower_is_better: bool
                 **{key: statistics.median(r[key] for r in results) if results else None for key in _COSTS},
                 "errors": [run["error"] for run in by_arm[arm["name"]].values() if "error" in run],
                 "differs": differs,
+                "diagnostics": _mean_diagnostics(list(by_arm[arm["name"]].values())),
             }
         )
     return summaries

@@ -16,7 +16,7 @@ def figure(value: float | None, sign: str = "") -> str:
 
 
 def metric_name(summary: Record) -> str:
-    return _METRICS.get(summary["metric"], summary["metric"])
+    return str(_METRICS.get(summary["metric"], summary["metric"]))
 
 
 def assignments(settings: Record) -> str:
@@ -63,6 +63,20 @@ def arm_rows(summary: Record) -> list[dict[str, str]]:
             }
         )
     return rows
+
+
+def diagnostic_rows(summary: Record) -> list[dict[str, str]]:
+    """Each value with its chance level in brackets. Single matrices are left to the CSV table."""
+    arms = [arm for arm in summary["arms"] if arm["diagnostics"]]
+    names = dict.fromkeys(name for arm in arms for name in arm["diagnostics"] if " in " not in name)
+
+    def cell(reading: Record | None) -> str:
+        return f"{reading['value']:.3f} ({reading['chance']:.3f})" if reading else "-"
+
+    return [
+        {"Arm": arm["name"]} | {name.capitalize(): cell(arm["diagnostics"].get(name)) for name in names}
+        for arm in arms
+    ]
 
 
 def trial_rows(summary: Record) -> list[dict[str, str]]:

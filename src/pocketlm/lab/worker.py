@@ -130,14 +130,14 @@ def serve() -> None:
 
     problem = None
     with suppress(EOFError):
-        mixers, opening = pickle.load(sys.stdin.buffer)
+        mixers, (source, threads, device) = pickle.load(sys.stdin.buffer)
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)
             try:
                 if problem is None:
                     for name, entry in pickle.loads(mixers).items():
                         register_mixer(name, entry.module, entry.settings)
-                    problem = open_problem(*opening, advance=lambda share: reply("progress", share))
+                    problem = open_problem(source, threads, device, lambda share: reply("progress", share))
                 reply("result", getattr(problem, method)(*arguments))
             except PocketError as error:
                 reply("error", error)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..config.model import ModelConfig
 from ..kernels.cpu.rotary import rotation_table
+from ..kernels.geometry import fibonacci_extended, golden_positions
 from ..kernels.layout import Layout
 from ..kernels.portable import pick_rows
 from .block import AddNorm, Block
@@ -41,6 +42,8 @@ class Backbone(nn.Module):
         elif config.added_positions == "sinusoidal":
             table = rotation_table(config.context, width + width % 2, 10_000.0)[:, :width]
             self.register_buffer("positions", torch.tensor(table) / width**0.5)
+        elif config.added_positions == "golden":
+            self.register_buffer("positions", torch.tensor(golden_positions(config.context, width)))
         else:
             self.positions = None
         self.blocks = nn.ModuleList(Block(config, mixer) for mixer in config.layer_mixers)
@@ -83,9 +86,16 @@ class Backbone(nn.Module):
         counts = torch.cat(
             [(torch.zeros_like(layout.last) if seen is None else seen)[:, None], places + 1], 1
         )
-        return embedded + functional.embedding(places, self.positions), counts.gather(
-            1, layout.last[:, None] + 1
-        )[:, 0]
+        table, may_pass = self.positions, seen is not None or inputs.shape[1] > len(self.positions)
+        if (
+            self.config.added_positions == "golden"
+            and may_pass
+            and (needed := int(places.max()) + 1) > len(table)
+        ):
+            table = torch.from_numpy(fibonacci_extended(table.float().cpu().numpy(), needed)).to(table)
+        return embedded + functional.embedding(places, table), counts.gather(1, layout.last[:, None] + 1)[
+            :, 0
+        ]
 
     def _pooled(self, hidden: Tensor, layout: Layout) -> Tensor:
         if self.config.pooling == "last":

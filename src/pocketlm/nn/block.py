@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..config.mixers import imported, mixer_entry
 from ..config.model import ModelConfig
-from ..kernels import ops, portable
+from ..kernels import ops
 from ..kernels.layout import Layout
 from .linear import StackedLinear, make_ternary
 
@@ -18,29 +18,28 @@ class AddNorm(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.eps, self.dropout, self.centred = config.norm_eps, config.dropout, config.norm == "layer"
+        self.eps, self.dropout = config.norm_eps, config.dropout
         self.weight = nn.Parameter(torch.ones(config.width))
-        self.bias = nn.Parameter(torch.zeros(config.width)) if self.centred else None
+        self.bias = nn.Parameter(torch.zeros(config.width)) if config.norm == "layer" else None
 
     def forward(self, stream: Tensor | None, update: Tensor) -> tuple[Tensor, Tensor]:
         dropout = self.dropout if self.training else 0.0
-        if not self.centred:
-            return ops.add_rms_norm(stream, update, self.weight, self.eps, dropout)
-        stream = portable.add_dropped(stream, update, dropout)
-        return stream, functional.layer_norm(stream, self.weight.shape, self.weight, self.bias, self.eps)
+        return ops.add_norm(stream, update, self.weight, self.bias, self.eps, dropout)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return ops.gate(x, None, gelu=True)
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.activation = {"swiglu": ops.swiglu, "gelu": functional.gelu, "relu": functional.relu}[
-            config.feed_forward
-        ]
+        self.activation = {"swiglu": ops.swiglu, "gelu": _gelu, "relu": functional.relu}[config.feed_forward]
         self.up = StackedLinear(config.width, config.up_parts, config.bias)
         self.down = StackedLinear(config.hidden_width, config.width, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))  # type: ignore[operator]
+        return self.down(self.activation(self.up(x)))
 
 
 class Block(nn.Module):

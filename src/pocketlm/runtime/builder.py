@@ -25,6 +25,9 @@ class Builder:
         self.places = np.zeros(CHUNK, np.int64)  # the position of each token in a pass
         self.states: list[np.ndarray] = []  # to be zeroed for a new sequence
         self.weight_bytes = 0
+        # For diagnostics: each H4 layer's queries and keys, and each ternary matrix's share of zeros.
+        self.points: dict[str, np.ndarray] = {}
+        self.zero_shares: dict[str, float] = {}
         self._shared: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
         self._arena = np.empty(0, np.uint8)
 
@@ -81,6 +84,10 @@ class Builder:
         values, scales = self.matrix(f"{name}.weight", outputs, inputs)
         if is_ternary and scales is None:
             values, scales = quantise.ternarise(values, parts)
+        for index, part in enumerate(np.split(values, np.cumsum(parts)[:-1]) if is_ternary else ()):
+            self.zero_shares[f"{name}[{index}]" if len(parts) > 1 else name] = (
+                1 - np.count_nonzero(part) / part.size
+            )
         pack_integers = ternary.pack_ternary if is_ternary else ternary.pack_int8
         weights = self.placed(matmul.pack_floats(values) if scales is None else pack_integers(values))
         self.weight_bytes += weights.nbytes
@@ -108,15 +115,10 @@ class Builder:
     def add_norm(self, name: str, stream: np.ndarray, update: np.ndarray) -> np.ndarray:
         """Add `update` into `stream`, and return the buffer that receives the normalised sum."""
         config, out = self.config, self.shared("normed", *stream.shape)
-        weight, centred = self.tensor(f"{name}.weight", config.width), config.norm == "layer"
+        weight = self.tensor(f"{name}.weight", config.width)
+        bias = self.tensor(f"{name}.bias", config.width) if config.norm == "layer" else None
         # The first layer's update is the embedding, which is written straight into the stream.
         before = self.shared("zeros", *stream.shape) if update is stream else stream
-        options = (float(config.norm_eps), centred, 0.0, 0)
-        self.program.add(
-            norm.add_norm, before, update, weight, stream, out, None, ROWS, config.width, *options
-        )
-        if centred:
-            self.program.add(
-                activations.add_rows, out, self.tensor(f"{name}.bias", config.width), ROWS, config.width, 0
-            )
+        options = (ROWS, config.width, float(config.norm_eps), 0.0, 0)
+        self.program.add(norm.add_norm, before, update, weight, bias, stream, out, None, *options)
         return out

@@ -88,7 +88,7 @@ class CompiledEngine(Engine):
         config, builder = stored.config, Builder(stored, usable_threads(threads))
         super().__init__(stored, builder.position)
         self.name = f"numba/{INTEGER_DOT if config.ternary else 'float32'}"
-        self._builder, self._body = builder, builder.program
+        self.builder, self._body = builder, builder.program
         hidden, last = self._add_body(), builder.allocate(1, config.width)
         builder.program.add(tokens.advance, builder.position, hidden, last, ROWS, config.width)
 
@@ -108,7 +108,7 @@ class CompiledEngine(Engine):
         self._governor = None if threads else ThreadGovernor(self._step_threads)
 
     def _add_body(self) -> np.ndarray:
-        builder, config = self._builder, self._builder.config
+        builder, config = self.builder, self.builder.config
         table, scales = builder.matrix("embedding.weight", config.vocab_size, config.width)
         scales = np.full(config.vocab_size, config.embedding_scale, np.float32) * (
             1 if scales is None else scales
@@ -131,7 +131,7 @@ class CompiledEngine(Engine):
         return builder.add_norm("norm", stream, update)
 
     def _add_feed_forward(self, name: str, x: np.ndarray) -> np.ndarray:
-        builder, config = self._builder, self._builder.config
+        builder, config = self.builder, self.builder.config
         up = builder.project(f"{name}.up", x, config.up_parts, config.bias)
         hidden = builder.shared("hidden", CHUNK, config.hidden_width)
         if config.feed_forward == "gelu":
@@ -143,7 +143,7 @@ class CompiledEngine(Engine):
         return builder.project(f"{name}.down", hidden, (config.width,), config.bias)
 
     def _reset(self) -> None:
-        self._builder.reset()
+        self.builder.reset()
 
     def _score(self, windows: list[np.ndarray]) -> Scores:
         program, scores = self._body + self._losses, []
@@ -154,7 +154,7 @@ class CompiledEngine(Engine):
             for start in range(0, len(nats), CHUNK):
                 rows = min(CHUNK, len(nats) - start)
                 self._targets[:rows] = window[start + 1 : start + 1 + rows]
-                program.run(rows, self._builder.threads)
+                program.run(rows, self.builder.threads)
                 nats[start : start + rows], hits[start : start + rows] = self._nats[:rows], self._hits[:rows]
             scores.append((nats, hits))
         return scores
@@ -169,7 +169,7 @@ class CompiledEngine(Engine):
 
     def _read(self, length: int) -> None:
         while unread := length - int(self._tape.position[0]):
-            self._body.run(min(unread, CHUNK), self._builder.threads)
+            self._body.run(min(unread, CHUNK), self.builder.threads)
 
     def _extend(self, length: int, count: int, sampling: Sampling) -> None:
         step, stop, unread = self._sampler(sampling), self._tape.stop, length - int(self._tape.position[0])
@@ -177,7 +177,7 @@ class CompiledEngine(Engine):
         if unread > 1:
             rows = (unread - 1) % CHUNK + 1
             self._read(length - rows)
-            step.run(rows, self._builder.threads)
+            step.run(rows, self.builder.threads)
             count -= 1
         if count and not stop[0]:
             wall, cpu = time.perf_counter(), time.process_time()

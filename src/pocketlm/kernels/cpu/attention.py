@@ -22,9 +22,8 @@ def scratch_size(time: int, size: int) -> int:
 
 
 @helper
-def _transpose(rows: Pointer, panels: Pointer, time: int, size: int) -> None:
+def transpose(rows: Pointer, wide: int, panels: Pointer, time: int, size: int) -> None:
     """Gathered rows to [time / PANEL, size, PANEL]."""
-    wide = round_up(size, PANEL)
     for first in range(0, time, PANEL):
         for channel in range(size):
             for lane in range(PANEL):
@@ -32,7 +31,7 @@ def _transpose(rows: Pointer, panels: Pointer, time: int, size: int) -> None:
 
 
 @inline
-def _first_visible(end: Pointer, key: int, query: int) -> int:
+def first_visible(end: Pointer, key: int, query: int) -> int:
     """The start of the first panel, from `key` on, that holds a key visible to this query or a later one."""
     while end[key] <= query:
         key += 1
@@ -40,7 +39,7 @@ def _first_visible(end: Pointer, key: int, query: int) -> int:
 
 
 @inline
-def _visible(scores: Vector, end: Pointer, key: int, query: int) -> Vector:
+def visible(scores: Vector, end: Pointer, key: int, query: int) -> Vector:
     # Ends past the query load as zero, which hides the future too.
     return where_less(query, load(end + key, query + 1 - key), scores, MASKED)
 
@@ -75,11 +74,11 @@ def attend(
         keys = sequence + (heads + head // (heads // kv_heads)) * size
         gather_rows(sequence + head * size, stride, queries, wide, time, size, 1 / math.sqrt(size))
         gather_rows(keys, stride, values, wide, time, size, 1.0)
-        _transpose(values, key_panels, time, size)
+        transpose(values, wide, key_panels, time, size)
         gather_rows(keys + kv_heads * size, stride, values, wide, time, size, 1.0)
         low = 0
         for first in range(0, time, BLOCK):
-            rows, low = min(BLOCK, time - first), _first_visible(ends, low, first)
+            rows, low = min(BLOCK, time - first), first_visible(ends, low, first)
             span = first + rows - low
             block, panels = queries + first * wide, key_panels + low * size
             multiply(
@@ -88,7 +87,7 @@ def attend(
             for row in range(rows):
                 line, peaks, masses = scores + row * pitch, splat(MASKED), splat(0)
                 for at in range(0, span, LANES):
-                    score = _visible(load(line + at, LANES), ends, low + at, first + row)
+                    score = visible(load(line + at, LANES), ends, low + at, first + row)
                     store(line + at, score, LANES)
                     peaks = maximum(peaks, score)
                 peak = largest(peaks)
@@ -137,9 +136,9 @@ def attend_backward(
         start, ends = index * time * stride, end + index * time
         key_start = start + (heads + kv_head) * size
         gather_rows(qkv + (key_start + kv_heads * size), stride, keys, wide, time, size, 1.0)
-        _transpose(keys, value_panels, time, size)
+        transpose(keys, wide, value_panels, time, size)
         gather_rows(qkv + key_start, stride, keys, wide, time, size, 1.0)
-        _transpose(keys, key_panels, time, size)
+        transpose(keys, wide, key_panels, time, size)
         clear(d_keys, 2 * table)
         for head in range(kv_head * group, (kv_head + 1) * group):
             out_start, stats = (
@@ -150,7 +149,7 @@ def attend_backward(
             gather_rows(d_out + out_start, heads * size, d_mixed, wide, time, size, 1.0)
             low = 0
             for first in range(0, time, BLOCK):
-                rows, low = min(BLOCK, time - first), _first_visible(ends, low, first)
+                rows, low = min(BLOCK, time - first), first_visible(ends, low, first)
                 span = first + rows - low
                 block, d_block, shape = queries + first * wide, d_mixed + first * wide, (rows, span, size)
                 multiply(block, (wide, 1), key_panels + low * size, by_panel, weights, pitch, shape, False)
@@ -161,7 +160,7 @@ def attend_backward(
                     query, line, d_line = first + row, weights + row * pitch, d_scores + row * pitch
                     peak, inverse_mass = stats[2 * query], stats[2 * query + 1]
                     for at in range(0, span, LANES):
-                        score = _visible(load(line + at, LANES), ends, low + at, query)
+                        score = visible(load(line + at, LANES), ends, low + at, query)
                         store(line + at, exp(score - peak) * inverse_mass, LANES)
                     mean = dot(line, d_line, span)
                     for at in range(0, span, LANES):

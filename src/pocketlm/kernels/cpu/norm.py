@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from .kernel import Kernel, Team, inline, share
-from .rows import add_into, clear
+from .rows import add_into
 from .target import LANES
 from .vector import Pointer, Vector, count_from, load, splat, store, total, uniform, where_less
 
@@ -19,17 +21,20 @@ def add_norm(
     stream: Pointer,
     update: Pointer,
     weight: Pointer,
+    bias: Pointer,
     summed: Pointer,
     out: Pointer,
     scales: Pointer,
     rows: int,
     width: int,
     eps: float,
-    centre: bool,
     dropout: float,
     seed: int,
 ) -> None:
-    """summed = stream + dropout(update); out = weight * summed / rms. `centre` makes it a LayerNorm."""
+    """summed = stream + dropout(update); out = weight * summed / rms. A `bias` makes it a LayerNorm.
+
+    `scales` receives each row's 1 / rms and mean.
+    """
     for row in share(team, rows):
         start = row * width
         sums, squares = splat(0), splat(0)
@@ -41,25 +46,26 @@ def add_norm(
             store(summed + at, x, left)
             sums += x
             squares += x * x
-        mean = 0.0
-        if centre:
-            mean, squares = total(sums) / width, splat(0)
+        mean = np.float32(0)
+        if bias is not None:
+            mean, squares = total(sums) / np.float32(width), splat(0)
             for at in range(0, width, LANES):
                 x = where_less(count_from(at), width, load(summed + (start + at), width - at) - mean, 0)
                 squares += x * x
         scale = 1 / math.sqrt(total(squares) / width + eps)
         if scales is not None:
-            scales[row] = scale
+            scales[2 * row], scales[2 * row + 1] = scale, mean
         for at in range(0, width, LANES):
-            x = (load(summed + (start + at), width - at) - mean) * scale
-            store(out + (start + at), x * load(weight + at, width - at), width - at)
+            x = (load(summed + (start + at), width - at) - mean) * scale * load(weight + at, width - at)
+            store(out + (start + at), x if bias is None else x + load(bias + at, width - at), width - at)
 
 
 @Kernel
-def add_rms_norm_backward(
+def add_norm_backward(
     team: Team,
     summed: Pointer,
     weight: Pointer,
+    bias: Pointer,
     scales: Pointer,
     d_summed: Pointer,
     d_out: Pointer,
@@ -71,24 +77,26 @@ def add_rms_norm_backward(
     dropout: float,
     seed: int,
 ) -> None:
-    """`d_weights` has a row for each thread, at twice the width so that no two share a cache line."""
-    d_weight = d_weights + team[0] * 2 * width
-    clear(d_weight, width)
+    """`d_weights` has three rows for each thread: weight, bias, and a gap between cache lines."""
+    d_weight = d_weights + team[0] * 3 * width
     for row in share(team, rows):
-        start, scale = row * width, scales[row]
-        along = splat(0)
+        start, scale, mean = row * width, scales[2 * row], scales[2 * row + 1]
+        along, level = splat(0), splat(0)
         for at in range(0, width, LANES):
             left = width - at
-            product = load(d_out + (start + at), left) * load(summed + (start + at), left) * scale
+            d_y, gain = load(d_out + (start + at), left), load(weight + at, left)
+            product = d_y * (load(summed + (start + at), left) - mean) * scale
             add_into(d_weight + at, product, left)
-            along += product * load(weight + at, left)
+            along += product * gain
+            if bias is not None:
+                add_into(d_weight + (width + at), d_y, left)
+                level += d_y * gain
         shrink = total(along) * scale * scale / width
+        shift = 0.0 if bias is None else mean * shrink - total(level) * scale / width
         for at in range(0, width, LANES):
             left, index = width - at, start + at
-            d_x = (
-                load(d_out + index, left) * load(weight + at, left) * scale
-                - load(summed + index, left) * shrink
-            )
+            d_x = load(d_out + index, left) * load(weight + at, left) * scale + shift
+            d_x -= load(summed + index, left) * shrink
             if d_summed is not None:
                 d_x += load(d_summed + index, left)
             store(d_stream + index, d_x, left)

@@ -205,6 +205,7 @@ def _largest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 splat = _unary(lambda _builder, x: x)
 exp = _unary(_exp)
 rint = _unary(_rint)
+sqrt = _unary(lambda builder, x: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 magnitude = _unary(lambda builder, x: call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x))
 count_from = _unary(lambda builder, x: builder.fadd(x, builder.sitofp(_lane_numbers(), FLOATS)))
 swap_pairs = _unary(
@@ -214,6 +215,38 @@ total = _unary(_sum, types.float32)
 largest = _unary(_largest, types.float32)
 maximum = _binary(lambda builder, x, y: _select_less(builder, x, y, y, x))
 minimum = _binary(lambda builder, x, y: _select_less(builder, y, x, y, x))
+# The second vector moved up a lane, with the first's last lane before it.
+shifted_in = _binary(
+    lambda builder, x, y: builder.shuffle_vector(
+        x, y, ir.Constant(INTS, list(range(LANES - 1, 2 * LANES - 1)))
+    )
+)
+
+
+@intrinsic
+def lanes_above(_typing: Any, x: Any, y: Any) -> Any:
+    """A bit for each lane in which x > y."""
+
+    def bits(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+        return builder.zext(builder.bitcast(builder.fcmp_ordered(">", x, y), ir.IntType(LANES)), I64)
+
+    return types.int64(x, y), _lowering(bits)
+
+
+@intrinsic
+def first_lane(_typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda _context, builder, _signature, values: builder.cttz(
+        values[0], ir.IntType(1)(1)
+    )
+
+
+@intrinsic
+def prefetch(_typing: Any, pointer: Any) -> Any:
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> None:
+        address = builder.bitcast(values[0], I8.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+    return types.none(pointer), emit
 
 
 @intrinsic

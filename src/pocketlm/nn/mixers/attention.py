@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...config.mixers import AttentionSettings
 from ...kernels import ops
 from ...kernels.layout import Layout
-from ...kernels.portable import Heads, KeyValues
+from ...kernels.portable import Heads, KeyValues, remembered
 from ..linear import StackedLinear
 
 
@@ -33,8 +33,4 @@ class Attention(nn.Module):
         qkv = ops.rotate(self.qkv(x), self.gains, self.heads, layout, seen, self.base, self.eps)
         mixed = ops.attend(qkv, self.heads, layout, state)
         _, keys, values = self.heads.split(qkv)
-        visible = layout.sees(layout.last[:, None])[:, 0]
-        if state is not None:
-            keys, values = torch.cat([state.keys, keys], 2), torch.cat([state.values, values], 2)
-            visible = torch.cat([state.visible & layout.last_continues()[:, None], visible], 1)
-        return self.out(mixed), KeyValues(keys, values, visible)
+        return self.out(mixed), remembered(keys, values, layout, state)

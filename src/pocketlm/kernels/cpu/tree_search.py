@@ -1,0 +1,223 @@
+"""Questions to a chamber tree: the exact best keys, and attention with the far field.
+
+For unit vectors, temperature * (q.k - 1) is -temperature / 2 times the squared distance. Scores take that
+form, plus the bias, so the distance to a cell's box and the cell's top bias bound all of its keys.
+"""
+
+import numpy as np
+
+from .kernel import helper, inline, padded, round_up
+from .rows import MASKED, add_into, clear, copy_scaled
+from .sphere import Four, dot_four, load_four, scaled
+from .target import LANES
+from .tree import (
+    BIAS,
+    CHILD,
+    COPIES,
+    FAN,
+    FILL,
+    INSERT_FLOATS,
+    KEY_SUM,
+    LEAF,
+    MASS,
+    MAX_DEPTH,
+    NODE_FLOATS,
+    POSITION,
+    TOP,
+    Tree,
+    best_lane,
+    chamber_of,
+    leaf_at,
+    squared_distances,
+    squared_gaps,
+)
+from .vector import (
+    Pointer,
+    count_from,
+    exp,
+    first_lane,
+    lanes_above,
+    load,
+    maximum,
+    minimum,
+    prefetch,
+    shifted_in,
+    splat,
+    store,
+    total,
+    where_less,
+)
+
+NOTHING = -1e29  # above an empty place's score, and below any key's
+TOLERANCE = 0.05  # of the total weight: a summary that could be further off is opened
+_STACK = MAX_DEPTH * FAN
+
+
+def scratch_size(count: int) -> int:
+    """Floats for `insert`, or for a search for `count` keys."""
+    return max(INSERT_FLOATS, 2 * padded(count, FAN) + 2 * _STACK + 2 * LEAF)
+
+
+@inline
+def _keep(best: Pointer, found: Pointer, count: int, score: float, position: float) -> None:
+    """Put a key in its place in the sorted lists, with no branch that depends on where that is."""
+    above, above_found = splat(-MASKED), splat(0)
+    for at in range(0, count, LANES):
+        scores, positions = load(best + at, LANES), load(found + at, LANES)
+        higher, higher_found = shifted_in(above, scores), shifted_in(above_found, positions)
+        store(best + at, maximum(scores, minimum(higher, score)), LANES)
+        store(
+            found + at,
+            where_less(scores, score, where_less(higher, score, higher_found, position), positions),
+            LANES,
+        )
+        above, above_found = scores, positions
+
+
+@inline
+def _bound_children(cell: Pointer, query: Four, slope: float, line: Pointer) -> None:
+    for at in range(0, FAN, LANES):
+        store(line + at, squared_gaps(cell, at, query) * slope + load(cell + (TOP + at), LANES), LANES)
+
+
+@inline
+def _fetch_children(tree: Tree, cell: Pointer, line: Pointer, floor: float) -> None:
+    """A large tree mostly waits for memory, so ask at once for all that will be read."""
+    for at in range(0, FAN, LANES):
+        lanes = lanes_above(load(line + at, LANES), floor)
+        while lanes:
+            child = int(cell[CHILD + at + first_lane(lanes)])
+            lanes &= lanes - 1
+            start = leaf_at(tree, child) if child < 0 else tree[1] + child * NODE_FLOATS
+            for part in range(0, COPIES, 16):
+                prefetch(start + part)
+
+
+@helper
+def search(tree: Tree, query: Four, temperature: float, count: int, roots: Pointer, work: Pointer) -> int:
+    """Find the best `count` distinct keys, and return how many were scored.
+
+    `work` receives their scores, best first, and from `count` rounded up to FAN their positions.
+    """
+    best, found, slope = work, work + round_up(count, FAN), np.float32(-0.5) * temperature
+    bounds = found + round_up(count, FAN)
+    scores = bounds + _STACK
+    path, nodes = scores + LEAF, tree[1]
+    for at in range(0, count, LANES):
+        store(best + at, splat(NOTHING), LANES)
+    _bound_children(nodes, query, slope, bounds)
+    own = chamber_of(query, roots)
+    depth, scored, floor, path[0], fetched = 0, 0, best[0], 0, 0
+    lane, bound = own, bounds[own]  # chambers' boxes overlap, so the bounds alone would not start here
+    while True:
+        cell, line = nodes + int(path[depth]) * NODE_FLOATS, bounds + depth * FAN
+        for at in range(0, FAN, LANES):
+            away = count_from(at) - lane
+            store(line + at, where_less(away * away, 0.5, MASKED, load(line + at, LANES)), LANES)
+        child = int(cell[CHILD + lane])
+        if child > 0:
+            depth += 1
+            path[depth], fetched = child, fetched & ~(1 << depth)
+            _bound_children(nodes + child * NODE_FLOATS, query, slope, bounds + depth * FAN)
+        else:
+            leaf, lanes = leaf_at(tree, child), 0
+            scored += int(cell[FILL + lane])
+            for at in range(0, LEAF, LANES):
+                score = squared_distances(leaf, at, query) * slope + load(leaf + (BIAS + at), LANES)
+                store(scores + at, score, LANES)
+                lanes |= lanes_above(score, floor) << at
+            while lanes:
+                _keep(best, found, count, scores[first_lane(lanes)], leaf[POSITION + first_lane(lanes)])
+                lanes &= lanes - 1
+            floor = best[count - 1]
+        while True:
+            lane, bound = best_lane(bounds + depth * FAN)
+            if bound > floor:
+                break
+            depth -= 1
+            if depth < 0:
+                return scored
+        if not fetched >> depth & 1:
+            fetched |= 1 << depth
+            _fetch_children(tree, nodes + int(path[depth]) * NODE_FLOATS, bounds + depth * FAN, floor)
+
+
+@inline
+def _add_rows(out: Pointer, rows: Pointer, chosen: Pointer, weights: Pointer, count: int, wide: int) -> None:
+    """out += the weighted sum of the `chosen` rows, or of the first ones if that is None."""
+    for at in range(0, wide, LANES):
+        part = splat(0)
+        for item in range(count):
+            part += (
+                load(rows + ((item if chosen is None else int(chosen[item])) * wide + at), LANES)
+                * weights[item]
+            )
+        add_into(out + at, part, LANES)
+
+
+@inline
+def _add_leaf(
+    tree: Tree, leaf: Pointer, fill: int, query: Four, slope: float, cut: Four, out: Pointer, line: Pointer
+) -> float:
+    peak, lowest = cut
+    masses = splat(0)
+    for at in range(0, LEAF, LANES):
+        score = squared_distances(leaf, at, query) * slope + load(leaf + (BIAS + at), LANES)
+        weight = where_less(score, lowest, 0, exp(score - peak))
+        store(line + at, weight, LANES)
+        masses += weight * load(leaf + (COPIES + at), LANES)
+    _add_rows(out, tree[4], leaf + POSITION, line, fill, tree[6])
+    return total(masses)
+
+
+@helper
+def attend(
+    tree: Tree, query: Four, temperature: float, count: int, far_field: bool, work: Pointer, out: Pointer
+) -> int:
+    """After `search`: the softmax-weighted value. Returns how many keys it scored.
+
+    Cells that may hold one of the best keys are opened, and so are those too wide or too heavy for their
+    summary. Each of the rest counts as one key at its centroid.
+    """
+    peak, floor, wide, slope = work[0], work[count - 1], tree[6], np.float32(-0.5) * temperature
+    floor -= np.float32(1e-6) * abs(floor)  # the same score may round another way here
+    waiting = work + 2 * round_up(count, FAN)
+    guesses, line, estimates = waiting + _STACK, waiting + 2 * _STACK, waiting + (2 * _STACK + LEAF)
+    cut = (peak, np.float32(NOTHING) if far_field else floor)
+    tolerance = np.float32(TOLERANCE if far_field else np.inf)
+    clear(out, wide)
+    # A centroid weighs less than its keys do, so `least` only grows towards the total as cells are opened.
+    mass, least, scored, depth, waiting[0], guesses[0] = np.float32(0), np.float32(1), 0, 1, 0, 0
+    while depth:
+        depth -= 1
+        node, opening = int(waiting[depth]), 0
+        cell = tree[1] + node * NODE_FLOATS
+        least -= guesses[depth]
+        for at in range(0, FAN, LANES):
+            held = load(cell + (MASS + at), LANES)
+            centre = scaled(load_four(cell + (KEY_SUM + at), FAN, LANES), 1 / maximum(held, 1e-30))
+            weight = exp((dot_four(centre, query) - 1) * temperature - peak)
+            store(estimates + at, weight * held, LANES)
+            least += total(weight * held)
+            nearest = squared_gaps(cell, at, query) * slope
+            blur = minimum((1 - dot_four(centre, centre)) * (temperature * temperature / 6), 1)
+            need = where_less(
+                nearest + load(cell + (TOP + at), LANES), floor, held * exp(nearest - peak) * blur, np.inf
+            )
+            limit = min(tolerance * least, np.float32(3e38))
+            opening |= lanes_above(need, limit) << at
+            weight = where_less(limit, need, 0, weight * far_field)
+            store(line + at, weight, LANES)
+            mass += total(weight * held)
+        _add_rows(out, tree[5] + node * FAN * wide, None, line, FAN, wide)
+        while opening:
+            lane = first_lane(opening)
+            opening &= opening - 1
+            child, fill = int(cell[CHILD + lane]), int(cell[FILL + lane])
+            if child > 0:
+                waiting[depth], guesses[depth], depth = child, estimates[lane], depth + 1
+            else:
+                exact = _add_leaf(tree, leaf_at(tree, child), fill, query, slope, cut, out, line)
+                mass, least, scored = mass + exact, least + exact - estimates[lane], scored + fill
+    copy_scaled(out, out, wide, 1 / mass)
+    return scored
