@@ -162,12 +162,12 @@ class ChamberTree:
                     queries,
                     found.positions,
                     found.scores,
-                    mixed,
+                    mixed if mixing else None,
                     found.scored,
                     work,
                 )
                 sizes = (self._capacity, int(self._size), rows, int(k), float(temperature))
                 run_on_threads(
-                    tree_kernels.walk.bind(*arrays, *sizes, inserting, listing, mixing, bool(far_field)), 1
+                    tree_kernels.walk.bind(*arrays, *sizes, inserting, listing, bool(far_field)), 1
                 )
         return found, mixed[:, : self._size]

@@ -37,7 +37,8 @@ LOW, HIGH, TOP, CHILD, FILL, MASS, KEY_SUM = (FAN * row for row in (0, 4, 8, 9, 
 NODE_FLOATS = 16 * FAN
 # A leaf's rows, after the keys' four. Equal keys share a column, and their values are summed in the first's.
 BIAS, POSITION, COPIES, LEAF_FLOATS = (LEAF * row for row in (4, 5, 6, 7))
-KEYS, NODES, LEAVES = range(3)  # counts at the array's start
+# At the array's start: three counts, and the spread of the last search's scores, as a hint for prefetching.
+KEYS, NODES, LEAVES, REACH = range(4)
 INSERT_FLOATS = 2 * MAX_DEPTH + 4 * LEAF  # of scratch
 Tree: TypeAlias = Any  # pointers to the counts, nodes, leaves, next equal keys, values and value sums; width
 
@@ -237,7 +238,7 @@ def _split(tree: Tree, child: int, work: Pointer) -> tuple[int, int]:
 
 
 @inline
-def _nearest_child(cell: Pointer, key: Four, line: Pointer) -> int:
+def nearest_child(cell: Pointer, key: Four, line: Pointer) -> int:
     """The box that has to grow least; of several that hold the key, the one with the nearest middle."""
     for at in range(0, FAN, LANES):
         off_centre = splat(0)
@@ -300,7 +301,7 @@ def insert(tree: Tree, key: Four, bias: float, roots: Pointer, work: Pointer) ->
         _summarise(tree, node, lane, np.float32(1), key, value, weight)
         if child < 0:
             break
-        node, lane, depth = child, _nearest_child(nodes + child * NODE_FLOATS, key, work), depth + 1
+        node, lane, depth = child, nearest_child(nodes + child * NODE_FLOATS, key, work), depth + 1
     leaf = leaf_at(tree, child)
     equal = _equal_key(leaf, key, bias)
     if equal >= 0:

@@ -45,7 +45,6 @@ def walk(
     temperature: float,
     inserting: bool,
     listing: bool,
-    mixing: bool,
     far_field: bool,
 ) -> None:
     """For each row, insert its key and then answer its query, as far as each is asked for."""
@@ -55,15 +54,20 @@ def walk(
         if inserting:
             gather_rows(values + row * size, size, tree[4] + int(memory[KEYS]) * wide, wide, 1, size, 1.0)
             insert(tree, column(keys + 4 * row, 1), biases[row], roots, work)
-        if listing or mixing:
-            query = column(queries + 4 * row, 1)
-            scored[row] = search(tree, query, temperature, count, roots, work)
-            if listing:
-                _list_found(tree, work, count, temperature, positions + row * count, scores + row * count)
-            else:
-                scored[row] = max(
-                    scored[row], attend(tree, query, temperature, count, far_field, work, mixed + row * wide)
-                )
+        if listing:
+            scored[row] = search(tree, column(queries + 4 * row, 1), temperature, count, roots, work)
+            _list_found(tree, work, count, temperature, positions + row * count, scores + row * count)
+        if mixed is not None:
+            attend(
+                tree,
+                column(queries + 4 * row, 1),
+                temperature,
+                count,
+                far_field,
+                roots,
+                work,
+                mixed + row * wide,
+            )
 
 
 @Kernel
@@ -100,6 +104,5 @@ def attend_by_tree(
                     tree, column(points + (KEY * pitch + key), pitch), points[BIAS * pitch + key], roots, work
                 )
             query = column(points + token, pitch)
-            search(tree, query, temperatures[head], count, roots, work)
-            attend(tree, query, temperatures[head], count, far_field, work, mixed)
+            attend(tree, query, temperatures[head], count, far_field, roots, work, mixed)
             copy_scaled(mixed, out + ((token - seen) * heads + head) * size, size, 1.0)

@@ -19,20 +19,24 @@ from .tree import (
     INSERT_FLOATS,
     KEY_SUM,
     LEAF,
+    LEAVES,
     MASS,
     MAX_DEPTH,
     NODE_FLOATS,
     POSITION,
+    REACH,
     TOP,
     Tree,
     best_lane,
     chamber_of,
     leaf_at,
+    nearest_child,
     squared_distances,
     squared_gaps,
 )
 from .vector import (
     Pointer,
+    Vector,
     count_from,
     exp,
     first_lane,
@@ -49,7 +53,9 @@ from .vector import (
 )
 
 NOTHING = -1e29  # above an empty place's score, and below any key's
+NEGLIGIBLE = 0.01  # of the total weight: if no key can have more, none is worth finding
 TOLERANCE = 0.05  # of the total weight: a summary that could be further off is opened
+_CACHED_LEAVES = 512  # so few stay in cache, and need no prefetching
 _STACK = MAX_DEPTH * FAN
 
 
@@ -93,42 +99,51 @@ def _fetch_children(tree: Tree, cell: Pointer, line: Pointer, floor: float) -> N
                 prefetch(start + part)
 
 
+@inline
+def _score_leaf(leaf: Pointer, query: Four, slope: float, best: Pointer, count: int, scores: Pointer) -> None:
+    lanes = 0
+    for at in range(0, LEAF, LANES):
+        score = squared_distances(leaf, at, query) * slope + load(leaf + (BIAS + at), LANES)
+        store(scores + at, score, LANES)
+        lanes |= lanes_above(score, best[count - 1]) << at
+    while lanes:
+        lane = first_lane(lanes)
+        _keep(best, best + round_up(count, FAN), count, scores[lane], leaf[POSITION + lane])
+        lanes &= lanes - 1
+
+
 @helper
 def search(tree: Tree, query: Four, temperature: float, count: int, roots: Pointer, work: Pointer) -> int:
-    """Find the best `count` distinct keys, and return how many were scored.
+    """Find the best `count` distinct keys, depth first and best bound first. Returns how many were scored.
 
     `work` receives their scores, best first, and from `count` rounded up to FAN their positions.
     """
-    best, found, slope = work, work + round_up(count, FAN), np.float32(-0.5) * temperature
-    bounds = found + round_up(count, FAN)
-    scores = bounds + _STACK
-    path, nodes = scores + LEAF, tree[1]
+    counts, nodes, best, slope = tree[0], tree[1], work, np.float32(-0.5) * temperature
+    bounds = work + 2 * round_up(count, FAN)
+    scores, path = bounds + _STACK, bounds + (_STACK + LEAF)
     for at in range(0, count, LANES):
         store(best + at, splat(NOTHING), LANES)
     _bound_children(nodes, query, slope, bounds)
-    own = chamber_of(query, roots)
-    depth, scored, floor, path[0], fetched = 0, 0, best[0], 0, 0
-    lane, bound = own, bounds[own]  # chambers' boxes overlap, so the bounds alone would not start here
+    # Boxes overlap, so the way down to the first leaf is the one that the query would take as a key.
+    depth, lane, scored, floor, path[0] = 0, chamber_of(query, roots), 0, best[0], 0
     while True:
         cell, line = nodes + int(path[depth]) * NODE_FLOATS, bounds + depth * FAN
+        bound, child = line[lane], int(cell[CHILD + lane])
         for at in range(0, FAN, LANES):
             away = count_from(at) - lane
             store(line + at, where_less(away * away, 0.5, MASKED, load(line + at, LANES)), LANES)
-        child = int(cell[CHILD + lane])
         if child > 0:
             depth += 1
-            path[depth], fetched = child, fetched & ~(1 << depth)
-            _bound_children(nodes + child * NODE_FLOATS, query, slope, bounds + depth * FAN)
+            path[depth], cell, line = child, nodes + child * NODE_FLOATS, line + FAN
+            _bound_children(cell, query, slope, line)
+            if counts[LEAVES] > _CACHED_LEAVES:
+                _fetch_children(tree, cell, line, max(floor, bound - counts[REACH]))
+            if not scored:
+                lane = nearest_child(cell, query, scores)
+                continue
         else:
-            leaf, lanes = leaf_at(tree, child), 0
             scored += int(cell[FILL + lane])
-            for at in range(0, LEAF, LANES):
-                score = squared_distances(leaf, at, query) * slope + load(leaf + (BIAS + at), LANES)
-                store(scores + at, score, LANES)
-                lanes |= lanes_above(score, floor) << at
-            while lanes:
-                _keep(best, found, count, scores[first_lane(lanes)], leaf[POSITION + first_lane(lanes)])
-                lanes &= lanes - 1
+            _score_leaf(leaf_at(tree, child), query, slope, best, count, scores)
             floor = best[count - 1]
         while True:
             lane, bound = best_lane(bounds + depth * FAN)
@@ -136,10 +151,8 @@ def search(tree: Tree, query: Four, temperature: float, count: int, roots: Point
                 break
             depth -= 1
             if depth < 0:
+                counts[REACH] = min(best[0] - floor, temperature)
                 return scored
-        if not fetched >> depth & 1:
-            fetched |= 1 << depth
-            _fetch_children(tree, nodes + int(path[depth]) * NODE_FLOATS, bounds + depth * FAN, floor)
 
 
 @inline
@@ -170,37 +183,64 @@ def _add_leaf(
     return total(masses)
 
 
+@inline
+def _centroids(cell: Pointer, at: int) -> tuple[Vector, Four]:
+    held = load(cell + (MASS + at), LANES)
+    return held, scaled(load_four(cell + (KEY_SUM + at), FAN, LANES), 1 / maximum(held, 1e-30))
+
+
+@inline
+def _diffuse_peak(root: Pointer, query: Four, temperature: float, line: Pointer) -> float:
+    """A bound on all scores if even that is a negligible part of the total weight, and otherwise NOTHING."""
+    _bound_children(root, query, np.float32(-0.5) * temperature, line)
+    peak, least = best_lane(line)[1], np.float32(0)
+    for at in range(0, FAN, LANES):
+        held, centre = _centroids(root, at)
+        least += total(held * exp((dot_four(centre, query) - 1) * temperature - peak))
+    return peak if least * NEGLIGIBLE > 1 else np.float32(NOTHING)
+
+
 @helper
 def attend(
-    tree: Tree, query: Four, temperature: float, count: int, far_field: bool, work: Pointer, out: Pointer
-) -> int:
-    """After `search`: the softmax-weighted value. Returns how many keys it scored.
+    tree: Tree,
+    query: Four,
+    temperature: float,
+    count: int,
+    far_field: bool,
+    roots: Pointer,
+    work: Pointer,
+    out: Pointer,
+) -> None:
+    """The softmax-weighted value.
 
     Cells that may hold one of the best keys are opened, and so are those too wide or too heavy for their
-    summary. Each of the rest counts as one key at its centroid.
+    summary. Each of the rest counts as one key at its centroid, which weighs no more than its keys do.
     """
-    peak, floor, wide, slope = work[0], work[count - 1], tree[6], np.float32(-0.5) * temperature
-    floor -= np.float32(1e-6) * abs(floor)  # the same score may round another way here
+    wide, slope = tree[6], np.float32(-0.5) * temperature
+    peak, floor = _diffuse_peak(tree[1], query, temperature, work), np.float32(np.inf)
+    if peak <= np.float32(NOTHING) or not far_field:
+        search(tree, query, temperature, count, roots, work)
+        # The same score may round another way below.
+        peak, floor = work[0], work[count - 1] - np.float32(1e-6) * abs(work[count - 1])
     waiting = work + 2 * round_up(count, FAN)
     guesses, line, estimates = waiting + _STACK, waiting + 2 * _STACK, waiting + (2 * _STACK + LEAF)
     cut = (peak, np.float32(NOTHING) if far_field else floor)
     tolerance = np.float32(TOLERANCE if far_field else np.inf)
     clear(out, wide)
-    # A centroid weighs less than its keys do, so `least` only grows towards the total as cells are opened.
-    mass, least, scored, depth, waiting[0], guesses[0] = np.float32(0), np.float32(1), 0, 1, 0, 0
+    # `least` grows towards the total weight as cells are opened.
+    mass, least, depth, waiting[0], guesses[0] = np.float32(0), np.float32(1), 1, 0, 0
     while depth:
         depth -= 1
         node, opening = int(waiting[depth]), 0
         cell = tree[1] + node * NODE_FLOATS
         least -= guesses[depth]
         for at in range(0, FAN, LANES):
-            held = load(cell + (MASS + at), LANES)
-            centre = scaled(load_four(cell + (KEY_SUM + at), FAN, LANES), 1 / maximum(held, 1e-30))
+            held, centre = _centroids(cell, at)
             weight = exp((dot_four(centre, query) - 1) * temperature - peak)
             store(estimates + at, weight * held, LANES)
             least += total(weight * held)
             nearest = squared_gaps(cell, at, query) * slope
-            blur = minimum((1 - dot_four(centre, centre)) * (temperature * temperature / 6), 1)
+            blur = minimum((1 - dot_four(centre, centre)) * (temperature * (temperature + 4) / 6), 1)
             need = where_less(
                 nearest + load(cell + (TOP + at), LANES), floor, held * exp(nearest - peak) * blur, np.inf
             )
@@ -218,6 +258,5 @@ def attend(
                 waiting[depth], guesses[depth], depth = child, estimates[lane], depth + 1
             else:
                 exact = _add_leaf(tree, leaf_at(tree, child), fill, query, slope, cut, out, line)
-                mass, least, scored = mass + exact, least + exact - estimates[lane], scored + fill
+                mass, least = mass + exact, least + exact - estimates[lane]
     copy_scaled(out, out, wide, 1 / mass)
-    return scored
