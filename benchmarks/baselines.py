@@ -240,7 +240,10 @@ class H4Block(nn.Module):
         bias = (logits @ self.bits).softmax(-1) @ self.bonus  # the product of four sigmoids, in one step
         q = functional.pad(q * self.log_temperature.exp(), (0, self.size - 4), value=1)
         k = functional.pad(torch.cat([k, bias], -1), (0, self.size - 5))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1)
+        with torch.autocast("cpu", enabled=False):  # heads this small are faster in float32
+            mixed = functional.scaled_dot_product_attention(
+                q.float(), k.float(), v.float(), is_causal=True, scale=1
+            )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(self.norms[1](x))))
 

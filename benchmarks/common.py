@@ -1,11 +1,14 @@
 """What the benchmark scripts share."""
 
+import argparse
 import json
 import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 from pocketlm.lab.provenance import processor
 
@@ -50,3 +53,19 @@ def interleaved(measures, repeats):
             time.sleep(0.1)  # OpenMP threads spin for a while after their work, and would slow the next
             results[name].append(measure())
     return results
+
+
+def run_parts(description, *parts):
+    """The command line of a script whose parts are functions of some texts and a working folder."""
+    named = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("texts", nargs="+", type=Path)
+    parser.add_argument("--only", choices=named, action="append")
+    parser.add_argument("--keep", type=Path, help="a folder for what it makes")
+    arguments = parser.parse_args()
+    print_machine()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.keep or Path(temporary)
+        folder.mkdir(exist_ok=True)
+        for name in arguments.only or named:
+            named[name](arguments.texts, folder)

@@ -1,13 +1,11 @@
 """The lab against its own claims: error rates, the floor, overhead, what a sweep finds, and report time."""
 
-import argparse
 import shutil
-import tempfile
 import tomllib
 from pathlib import Path
 
 import numpy as np
-from common import print_header, print_machine, print_row, run_pocketlm
+from common import print_header, print_row, run_parts, run_pocketlm
 
 import pocketlm
 from pocketlm.data.documents import read_documents
@@ -20,7 +18,7 @@ from pocketlm.lab.verdicts import paired_difference
 POOR_START = {"optimizer": "adamw", "learning_rate": 3e-4, "dropout": 0.1}
 
 
-def verdicts(_texts, _folder, _seconds, repeats=100_000):
+def verdicts(_texts, _folder, repeats=20_000):
     random = np.random.default_rng(0)
     print_header("Arms", "Seeds", "Equal arms called different", "A gap of 3 deviations found")
     for arms, seeds in ((2, 3), (2, 5), (3, 5), (4, 5), (10, 5), (10, 7)):
@@ -35,7 +33,7 @@ def verdicts(_texts, _folder, _seconds, repeats=100_000):
         print_row(arms, seeds, f"{alarms / repeats:.1%}", f"{found / repeats:.1%}")
 
 
-def floor(texts, _folder, _seconds):
+def floor(texts, _folder):
     text, tokenizer = "".join(read_documents(texts[0])), ByteTokenizer()
     print_header("Byte perplexity", "Order 5", "Order 6", "Order 7")
     for share, context in ((0.95, len(text)), (0.95, 16), (0.9, len(text))):
@@ -46,7 +44,7 @@ def floor(texts, _folder, _seconds):
         print_row(label, *(f"{score['byte_perplexity']:.3f}" for score in scores))
 
 
-def overhead(texts, folder, _seconds):
+def overhead(texts, folder):
     print_header("Text", "Runs", "Training seconds", "Whole process", "Overhead")
     for text in texts:
         out = folder / f"overhead-{text.name}"
@@ -58,7 +56,7 @@ def overhead(texts, folder, _seconds):
         print_row(text.name, len(runs), f"{trained:.1f}", f"{wall:.1f}", f"{wall / trained - 1:.1%}")
 
 
-def sweep(texts, folder, seconds):
+def sweep(texts, folder, seconds=3):
     """The sweep gets the first 90% of a text. Its winner then meets the defaults on the rest."""
     print_header(
         "Text",
@@ -94,7 +92,7 @@ def sweep(texts, folder, seconds):
         )
 
 
-def report(texts, folder, _seconds):
+def report(texts, folder):
     """Real runs of a few steps each, copied into as many experiments as it takes."""
     print_header("Experiments", "Runs", "Seconds")
     tiny = {
@@ -114,19 +112,5 @@ def report(texts, folder, _seconds):
         print_row(result["experiments"], result["runs"], f"{result['wall_seconds']:.1f}")
 
 
-def main():
-    parts = {part.__name__: part for part in (verdicts, floor, overhead, sweep, report)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", nargs="+", type=Path, help="Tiny Shakespeare first")
-    parser.add_argument("--only", choices=parts, action="append")
-    parser.add_argument("--seconds", type=float, default=3, help="of each of a sweep's runs")
-    parser.add_argument("--keep", type=Path, help="a folder for the experiments")
-    arguments = parser.parse_args()
-    print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.only or parts:
-            parts[name](arguments.texts, arguments.keep or Path(folder), arguments.seconds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, verdicts, floor, overhead, sweep, report)

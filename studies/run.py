@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import tomllib
 from pathlib import Path
 
 import pocketlm
@@ -27,8 +28,11 @@ def main():
     for file, variants in STUDIES[arguments.study].items():
         for variant, overrides in variants.items():
             names.append(f"{file}-{variant}")
-            study = [HERE / f"{file}.toml", arguments.data]
-            pocketlm.compare(study, arguments.out / names[-1], progress=True, **overrides)
+            study = HERE / f"{file}.toml"
+            title = tomllib.loads(study.read_text())["title"] + f" ({variant})" * (len(variants) > 1)
+            pocketlm.compare(
+                [study, arguments.data], arguments.out / names[-1], title=title, progress=True, **overrides
+            )
     index = Path(pocketlm.report(arguments.out)["index"])
     for name in names:
         for ending in (".md", ".runs.csv"):

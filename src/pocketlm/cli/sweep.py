@@ -15,10 +15,8 @@ def _print_sweep(result: dict[str, Any]) -> None:
 
     shared.print_table([row for row in trial_rows(result) if row["Decision"] in ("start", "keep")])
     print()
-    if result["importance"]:
-        print(
-            "What mattered:", ", ".join(f"{key} {share:.0%}" for key, share in result["importance"].items())
-        )
+    if shares := [f"{key} {share:.0%}" for key, share in result["importance"].items() if share]:
+        print("Variance explained by:", ", ".join(shares))
     print_comparison(result)
     print(f"To use them: pocketlm train DATA --out MODEL --config {shlex.quote(result['config'])}")
 

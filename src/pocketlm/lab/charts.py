@@ -81,7 +81,7 @@ def arm_charts(summary: Record, plan: Record, runs: list[Record]) -> list[Chart]
         return []
     quality = f"Mean {metric_name(summary)}, against the median rate of training."
     return [
-        Chart("Learning curves", across.capitalize(), f"Mean {plan['curve']}.", curves),
+        Chart("Learning curves", across.capitalize(), f"Mean {plan['curve']}; colours as above.", curves),
         Chart("Quality against speed", "Tokens a second", quality, speeds, summary["references"]),
     ]
 

@@ -12,10 +12,11 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from ..errors import PocketError
+from .importance import importance
 from .record import Record
 from .study import spelled
 
-_RANDOM_TRIALS = 8
+_RANDOM_TRIALS, _FEWEST_TO_EXPLAIN = 8, 4
 _RANGE_KEYS = {"low", "high", "log", "step", "relative"}
 Space = dict[str, Any]  # for each setting, a list of values or a range
 
@@ -136,12 +137,8 @@ class Proposer:
         return asked.number, changes
 
     def importance(self, trials: Sequence[Record]) -> dict[str, float]:
-        """Each setting's share in what sets the best trials apart (PED-ANOVA)."""
-        if sum(trial["optuna_number"] is not None and trial["value"] is not None for trial in trials) < 4:
-            return {}
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(
-            target_quantile=0.3, evaluate_on_local=False
-        )
         with self._study(trials, 0) as study:
-            shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
-        return {key: float(share) for key, share in shares.items()}
+            scored = [
+                (trial.params, trial.value) for trial in study.trials if trial.value not in (None, math.inf)
+            ]
+        return importance(*map(list, zip(*scored, strict=True))) if len(scored) >= _FEWEST_TO_EXPLAIN else {}

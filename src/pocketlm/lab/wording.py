@@ -12,7 +12,7 @@ _METRICS = {"bits_per_byte": "bits per byte", "mse": "mean squared error"}
 def figure(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
-    return f"{value:{sign}.4f}" if value == 0 or 1e-3 <= abs(value) < 100 else f"{value:{sign}.2g}"
+    return f"{value:{sign}.4f}" if value == 0 or 1e-4 <= abs(value) < 100 else f"{value:{sign}.2g}"
 
 
 def metric_name(summary: Record) -> str:

@@ -8,6 +8,8 @@ from ..kernels.chamber_tree import tree_offsets
 from ..kernels.cpu import h4, sphere, tree_kernels, tree_search
 from ..kernels.cpu.attention import BLOCK
 from ..kernels.cpu.kernel import padded
+from ..kernels.cpu.matmul import PANEL
+from ..kernels.cpu.target import LANES
 from ..kernels.cpu.tree import FAN
 from ..kernels.geometry import CHAMBERS
 from .builder import CHUNK, Builder
@@ -41,15 +43,31 @@ def attention(builder: Builder, name: str, settings: H4Settings, x: np.ndarray) 
     )
 
     dense_length = min(context, {"auto": DENSE_LENGTH, "tree": 0, "dense": context}[settings.search])
-    *_, values_start, _, floats = tree_offsets(context, size)
-    trees, mixed = builder.allocate(heads, floats), builder.shared("mixed", CHUNK, heads * size)
-    scoring, sizes = (points, temperatures(logs)), (ROWS, heads, size, pitch, floats, dense_length)
-    scratch = builder.scratch(BLOCK * (1 + h4.pitch_for(dense_length)))
-    builder.program.add(
-        h4.attend_cached, qkv, *scoring, trees[0, values_start:], builder.position, mixed, *scratch, *sizes
+    # Reading the values is most of the work, so a packed model keeps them in bfloat16.
+    floats, dtype = (
+        heads * dense_length * padded(size, LANES),
+        np.uint16 if builder.stored.packed else np.float32,
     )
+    values, mixed = (
+        builder.allocate(floats + PANEL, dtype=dtype),
+        builder.shared("mixed", CHUNK, heads * size),
+    )
+    inputs, sizes = (qkv, points, temperatures(logs)), (ROWS, heads, size, pitch, dense_length)
+    scratch = builder.scratch(BLOCK * (1 + h4.pitch_for(dense_length)))
+    builder.program.add(h4.attend_cached, *inputs, values, builder.position, mixed, *scratch, *sizes)
     if dense_length < context:
+        trees = builder.allocate(heads, tree_offsets(context, size)[-1])
         scratch = builder.scratch(padded(size, FAN) + tree_search.scratch_size(settings.top_k))
-        arguments = (*scoring, roots, trees, builder.position, mixed, *scratch, *sizes, context)
+        arguments = (
+            *inputs,
+            roots,
+            trees,
+            builder.position,
+            mixed,
+            *scratch,
+            *sizes,
+            trees.shape[1],
+            context,
+        )
         builder.program.add(tree_kernels.attend_by_tree, *arguments, settings.top_k, settings.far_field)
     return builder.project(f"{name}.out", mixed, (builder.config.width,), False)

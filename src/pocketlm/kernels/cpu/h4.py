@@ -218,16 +218,21 @@ def attend_cached(
     heads: int,
     size: int,
     pitch: int,
-    values_stride: int,
     dense_length: int,
 ) -> None:
-    """Store the rows' values, and attend for those within the first `dense_length` tokens."""
+    """Attend for the rows within the first `dense_length` tokens, whose values `all_values` holds."""
     seen, wide, inverse_masses = position[0], round_up(size, LANES), scratch + team[0] * scratch_stride
     weights, dense_rows = inverse_masses + BLOCK, min(rows, dense_length - seen)
     for head in share(team, heads):
-        points, values = all_points + head * ROWS * pitch, all_values + head * values_stride
+        points, values = all_points + head * ROWS * pitch, all_values + head * dense_length * wide
         gather_rows(
-            qkv + (8 * heads + head * size), heads * (8 + size), values + seen * wide, wide, rows, size, 1.0
+            qkv + (8 * heads + head * size),
+            heads * (8 + size),
+            values + seen * wide,
+            wide,
+            dense_rows,
+            size,
+            1.0,
         )
         for first in range(0, dense_rows, BLOCK):
             block, target = min(BLOCK, dense_rows - first), out + (first * heads + head) * size

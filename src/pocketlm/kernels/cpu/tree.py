@@ -37,7 +37,7 @@ LOW, HIGH, TOP, CHILD, FILL, MASS, KEY_SUM = (FAN * row for row in (0, 4, 8, 9, 
 NODE_FLOATS = 16 * FAN
 # A leaf's rows, after the keys' four. Equal keys share a column, and their values are summed in the first's.
 BIAS, POSITION, COPIES, LEAF_FLOATS = (LEAF * row for row in (4, 5, 6, 7))
-# At the array's start: three counts, and the spread of the last search's scores, as a hint for prefetching.
+# At the array's start: three counts, and how far below the top bound searches reach, to guide prefetching.
 KEYS, NODES, LEAVES, REACH = range(4)
 INSERT_FLOATS = 2 * MAX_DEPTH + 4 * LEAF  # of scratch
 Tree: TypeAlias = Any  # pointers to the counts, nodes, leaves, next equal keys, values and value sums; width
@@ -245,7 +245,7 @@ def nearest_child(cell: Pointer, key: Four, line: Pointer) -> int:
         for axis in range(4):
             sides = load(cell + (LOW + axis * FAN + at), LANES) + load(cell + (HIGH + axis * FAN + at), LANES)
             off_centre += (sides - 2 * key[axis]) * (sides - 2 * key[axis])
-        store(line + at, off_centre * -1e-3 - squared_gaps(cell, at, key), LANES)
+        store(line + at, off_centre * -1e-8 - squared_gaps(cell, at, key), LANES)
     return best_lane(line)[0]
 
 

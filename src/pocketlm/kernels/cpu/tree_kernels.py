@@ -73,6 +73,7 @@ def walk(
 @Kernel
 def attend_by_tree(
     team: Team,
+    qkv: Pointer,
     all_points: Pointer,
     temperatures: Pointer,
     roots: Pointer,
@@ -85,8 +86,8 @@ def attend_by_tree(
     heads: int,
     size: int,
     pitch: int,
-    tree_floats: int,
     dense_length: int,
+    tree_floats: int,
     capacity: int,
     count: int,
     far_field: bool,
@@ -96,6 +97,8 @@ def attend_by_tree(
     work = mixed + round_up(size, FAN)
     for head in share(team, heads):
         tree, points = opened(trees + head * tree_floats, capacity, size), all_points + head * ROWS * pitch
+        values, wide = qkv + (8 * heads + head * size), tree[6]
+        gather_rows(values, heads * (8 + size), tree[4] + seen * wide, wide, rows, size, 1.0)
         if seen == 0:
             tree[0][KEYS] = 0
         for token in range(max(seen, dense_length), seen + rows):

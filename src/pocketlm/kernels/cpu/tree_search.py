@@ -54,8 +54,8 @@ from .vector import (
 
 NOTHING = -1e29  # above an empty place's score, and below any key's
 NEGLIGIBLE = 0.01  # of the total weight: if no key can have more, none is worth finding
-TOLERANCE = 0.05  # of the total weight: a summary that could be further off is opened
-_CACHED_LEAVES = 512  # so few stay in cache, and need no prefetching
+TOLERANCE = 0.01  # of the total weight: a summary that could be further off is opened
+_CACHED_LEAVES = 4096  # so few stay in cache, and need no prefetching
 _STACK = MAX_DEPTH * FAN
 
 
@@ -87,16 +87,22 @@ def _bound_children(cell: Pointer, query: Four, slope: float, line: Pointer) -> 
 
 
 @inline
-def _fetch_children(tree: Tree, cell: Pointer, line: Pointer, floor: float) -> None:
-    """A large tree mostly waits for memory, so ask at once for all that will be read."""
-    for at in range(0, FAN, LANES):
-        lanes = lanes_above(load(line + at, LANES), floor)
-        while lanes:
-            child = int(cell[CHILD + at + first_lane(lanes)])
-            lanes &= lanes - 1
-            start = leaf_at(tree, child) if child < 0 else tree[1] + child * NODE_FLOATS
-            for part in range(0, COPIES, 16):
-                prefetch(start + part)
+def _fetch_around(tree: Tree, query: Four, slope: float, floor: float, queue: Pointer, line: Pointer) -> None:
+    """Prefetch the cells above a floor, level by level, so that a large tree waits once for each level."""
+    queue[0], first, last = 0, 0, 1
+    while first < last:
+        cell = tree[1] + int(queue[first]) * NODE_FLOATS
+        first += 1
+        _bound_children(cell, query, slope, line)
+        for at in range(0, FAN, LANES):
+            lanes = lanes_above(load(line + at, LANES), floor)
+            while lanes and last < LEAF:
+                child = int(cell[CHILD + at + first_lane(lanes)])
+                lanes &= lanes - 1
+                start = leaf_at(tree, child) if child < 0 else tree[1] + child * NODE_FLOATS
+                for part in range(0, COPIES, 16):
+                    prefetch(start + part)
+                queue[last], last = child, last + (child > 0)
 
 
 @inline
@@ -124,11 +130,14 @@ def search(tree: Tree, query: Four, temperature: float, count: int, roots: Point
     for at in range(0, count, LANES):
         store(best + at, splat(NOTHING), LANES)
     _bound_children(nodes, query, slope, bounds)
+    top = best_lane(bounds)[1]
+    if counts[LEAVES] > _CACHED_LEAVES:
+        _fetch_around(tree, query, slope, top - np.float32(1.1) * counts[REACH], scores, bounds + FAN)
     # Boxes overlap, so the way down to the first leaf is the one that the query would take as a key.
     depth, lane, scored, floor, path[0] = 0, chamber_of(query, roots), 0, best[0], 0
     while True:
         cell, line = nodes + int(path[depth]) * NODE_FLOATS, bounds + depth * FAN
-        bound, child = line[lane], int(cell[CHILD + lane])
+        child = int(cell[CHILD + lane])
         for at in range(0, FAN, LANES):
             away = count_from(at) - lane
             store(line + at, where_less(away * away, 0.5, MASKED, load(line + at, LANES)), LANES)
@@ -136,8 +145,6 @@ def search(tree: Tree, query: Four, temperature: float, count: int, roots: Point
             depth += 1
             path[depth], cell, line = child, nodes + child * NODE_FLOATS, line + FAN
             _bound_children(cell, query, slope, line)
-            if counts[LEAVES] > _CACHED_LEAVES:
-                _fetch_children(tree, cell, line, max(floor, bound - counts[REACH]))
             if not scored:
                 lane = nearest_child(cell, query, scores)
                 continue
@@ -151,7 +158,7 @@ def search(tree: Tree, query: Four, temperature: float, count: int, roots: Point
                 break
             depth -= 1
             if depth < 0:
-                counts[REACH] = min(best[0] - floor, temperature)
+                counts[REACH] = min(top - floor, temperature)
                 return scored
 
 
