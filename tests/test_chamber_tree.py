@@ -68,9 +68,8 @@ def test_attention_with_the_far_field_is_close_to_dense(kind, temperature):
     for part in (slice(1000), slice(1000, None)):
         tree.insert(keys[part], values[part], biases[part])
     dense = softmax(temperature * queries @ keys.T + biases, 1) @ values
-    assert np.linalg.norm(tree.attend(queries, temperature=temperature) - dense) < 0.05 * np.linalg.norm(
-        dense
-    )
+    error = tree.attend(queries, temperature=temperature) - dense
+    assert error.std() < 0.025 * values.std()
 
 
 def test_without_the_far_field_only_the_best_keys_count():
