@@ -34,4 +34,4 @@ class TokenShift(nn.Module):
         return self.out(x + self.gain * at(layout.parent)), at(layout.last[:, None])
 
 
-pocketlm.register_mixer("shift", TokenShift, ShiftSettings)
+pocketlm.register_mixer("shift", TokenShift, ShiftSettings, branches=True)  # it goes by `parent` alone

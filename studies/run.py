@@ -15,6 +15,8 @@ STUDIES = {
     "dplr": {"dplr-against-attention": TOKENIZERS, "dplr-settings": TOKENIZERS},
     "ternary": {"ternary": {"steps": {}}},
     "h4": {"h4": {"steps": {}}},
+    "trie": {"trie-schedules": {"time": {}}},
+    "caps": {"caps": {"tokens": {}}},
 }
 
 

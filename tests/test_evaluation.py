@@ -12,7 +12,7 @@ from pocketlm.nn.engine import TorchEngine
 
 
 def test_windows_are_those_of_lm_evaluation_harness():
-    windows = [(window.tolist(), count) for window, count in rolling_windows(np.arange(10), 99, 4)]
+    windows = [(window.tolist(), count) for window, count in rolling_windows([99], np.arange(10), 4)]
     assert windows == [([99, 0, 1, 2, 3], 4), ([3, 4, 5, 6, 7], 4), ([5, 6, 7, 8, 9], 2)]
 
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import pocketlm
 from pocketlm.config.mixers import mixer_names
 from pocketlm.formats.reader import read_model
+from pocketlm.kernels.merging import merged, padded_matrix
 from pocketlm.nn import Layout
 from pocketlm.nn.engine import TorchEngine
 from pocketlm.nn.weights import backbone_of
@@ -135,3 +136,36 @@ def test_a_module_cast_to_bfloat16_stays_close(mixer):
     x = torch.randn(2, 40, WIDTH)
     expected = mixer(x)[0]
     assert (mixer.bfloat16()(x.bfloat16())[0] - expected).norm() < 0.1 * expected.norm()
+
+
+def branching_windows():
+    """Forks of forks, a window that is the start of another, a twin, and one that shares nothing."""
+    stem, random = np.arange(37), np.random.default_rng(0)
+    twigs = [random.integers(50, 257, size) for size in (9, 20, 1, 33, 5)]
+    paths = [
+        [stem, twigs[0], twigs[1]],
+        [stem, twigs[0], twigs[2]],
+        [stem, twigs[3]],
+        [stem],
+        [stem],
+        [twigs[4]],
+    ]
+    return sorted((np.concatenate(path) for path in paths), key=list)
+
+
+@pytest.mark.parametrize("capacity", [80, 400])
+def test_a_trie_equals_its_sequences_alone_in_output_and_gradients(settings, capacity):
+    model, inputs = random_model(**settings), padded_matrix(branching_windows())
+    tokens, layout, slots = merged(inputs, capacity, torch.device("cpu"))
+    together = model(tokens, None, layout)[0].flatten(0, 1)[slots[inputs >= 0]]
+    alone = model(torch.tensor(inputs.clip(min=0)))[0][torch.tensor(inputs >= 0)]
+    close(together, alone)
+    pull, weights = torch.randn_like(alone) / 100, list(model.parameters())
+    close(*(torch.autograd.grad(out, weights, pull, materialize_grads=True) for out in (together, alone)))
+
+
+def test_scoring_shared_prefixes_once_changes_no_score(settings, tmp_path):
+    model, windows = random_model(**settings), branching_windows()
+    counts = [2] * len(windows)
+    for engine in (pocketlm.load(saved(model, tmp_path)).engine, TorchEngine(model)):
+        close(engine.score(windows, counts), [engine.score([window], [2])[0] for window in windows])

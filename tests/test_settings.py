@@ -74,11 +74,16 @@ def test_any_value_is_accepted_or_refused_in_one_line(key, value):
         assert "\n" not in str(error)
 
 
+DOCS = Path(__file__).parents[1] / "docs"
+
+
 def test_the_docs_list_every_setting():
-    documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[1] / "docs" / "settings.md").read_text()))
+    documented = set(
+        re.findall(r"`(\w+)`", "".join((DOCS / name).read_text() for name in ("settings.md", "tries.md")))
+    )
     of_mixers = (
         key
-        for name in ("attention", "conv", "gamma", "dplr", "delta")
+        for name in ("attention", "conv", "gamma", "dplr", "delta", "h4")
         for key in mixer_entry(name).settings.model_fields
     )
     keys = {*MODEL_KEYS, *TrainingConfig.model_fields, *of_mixers}

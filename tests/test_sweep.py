@@ -115,7 +115,10 @@ def test_training_search_and_test_text_are_disjoint(tmp_path, own_validation):
         path.write_text("".join(f"{line}\n" for line in range(first, first + 9000)))
     source = {"data": paths[:1], "valid": paths[1:] * own_validation, "test": True}
     problem = open_problem(
-        source | {"valid_fraction": None, "text_field": "text", "encoding": None}, 1, "cpu", ignore
+        source | {"valid_fraction": None, "split": "spread", "text_field": "text", "encoding": None},
+        1,
+        "cpu",
+        ignore,
     )
     parts = ["".join(part).split() for part in (problem._train_text, *problem._held_out.values())]
     assert len(parts) == 3 and all(parts)

@@ -44,7 +44,7 @@ def slow_chance(text, order, history, symbol):
 
 def test_kneser_ney_equals_the_textbook_recursion():
     text, window = math.__doc__ + stats.ttest_rel.__doc__[:4000], list(b"the sample of Zq")
-    ((losses, _),) = KneserNey([text], ByteTokenizer(), 3).score([np.array(window)])
+    ((losses, _),) = KneserNey([text], ByteTokenizer(), 3).score([np.array(window)], [len(window) - 1])
     expected = [slow_chance(text, 3, window[max(0, at - 2) : at], window[at]) for at in range(1, len(window))]
     assert np.exp(-losses) == pytest.approx(expected)
 
@@ -52,7 +52,7 @@ def test_kneser_ney_equals_the_textbook_recursion():
 @given(st.text("ab c", min_size=1, max_size=80), st.text("abx", min_size=1, max_size=9))
 def test_kneser_ney_chances_sum_to_one(text, history):
     windows = [np.array([*history.encode(), symbol]) for symbol in range(257)]
-    scores = KneserNey([text], ByteTokenizer()).score(windows)
+    scores = KneserNey([text], ByteTokenizer()).score(windows, [1] * 257)
     assert sum(math.exp(-losses[-1]) for losses, _ in scores) == pytest.approx(1)
 
 

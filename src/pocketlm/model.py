@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .config.mixers import mixer_entry
+from .data.records import Prompted
 from .errors import PocketError
 from .evaluation.rolling import Likelihood, RollingText
 from .formats.reader import read_model
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def _engine(stored: StoredModel, threads: int | None, device: str) -> Engine:
     uncompiled = [name for name in stored.config.mixer if mixer_entry(name).step is None]
-    if device in ("auto", "cpu") and not uncompiled:
+    if device in ("auto", "cpu") and not uncompiled and not stored.config.history:
         return CompiledEngine(stored, threads)
     if uncompiled:
         log.warning("Mixer %s has no compiled step, so this model runs in PyTorch.", uncompiled[0])
@@ -47,8 +48,25 @@ class Model:
         """The continuation, without the prompt. It takes the keywords of `stream`."""
         return "".join(self.stream(prompt, **sampling))
 
-    def likelihood(self, documents: list[str], advance: Callable[[float], None] | None = None) -> Likelihood:
-        return RollingText(documents, self.tokenizer, self.config.context).likelihood(self.engine, advance)
+    def _windows(self, documents: list[str], fixed: bool = False) -> RollingText:
+        return RollingText(documents, self.tokenizer, self.config.context, self.config.history, fixed)
+
+    def likelihood(
+        self, documents: list[str], advance: Callable[[float], None] | None = None, fixed_window: bool = False
+    ) -> Likelihood:
+        text = self._windows(documents, fixed_window)
+        if fixed_window and not text.tokens:
+            raise PocketError(
+                f"no document passes the context of {self.config.context}: leave out --fixed-window"
+            )
+        return text.likelihood(self.engine, advance)
+
+    def score_continuations(self, context: str, continuations: Sequence[str]) -> list[float]:
+        """The natural logarithm of each one's probability after the context, which is read once."""
+        if isinstance(continuations, str):
+            raise PocketError("continuations is one string: give a list of them")
+        text = self._windows([Prompted(context, continuation) for continuation in continuations])
+        return (0 - text.by_document(self.engine)[:, 0]).tolist()
 
     def score(self, text: str) -> float:
         """The natural logarithm of the text's probability, by the rolling protocol."""

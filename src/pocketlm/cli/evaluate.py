@@ -1,3 +1,7 @@
+from typing import Annotated
+
+from typer import Option
+
 import pocketlm
 
 from .shared import (
@@ -24,6 +28,9 @@ def eval(
     context: RunContext = None,
     stepping: Stepping = None,
     search: Search = None,
+    fixed_window: Annotated[
+        bool, Option("--fixed-window", help="Give every token a whole context; slow.")
+    ] = False,
     text_field: TextField = "text",
     encoding: Encoding = None,
     _plugins: Plugins = None,
@@ -38,6 +45,7 @@ def eval(
         context=context,
         stepping=stepping,
         search=search,
+        fixed_window=fixed_window,
         text_field=text_field,
         encoding=encoding,
         progress=True,

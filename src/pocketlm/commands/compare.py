@@ -9,7 +9,7 @@ from ..config.overrides import has_budget, layered, read_settings
 from ..data.documents import Paths, as_paths
 from ..errors import PocketError
 from ..formats.locks import held
-from ..lab.comparison import DEFAULT_SECONDS, located, open_plan, run_arms, settle_arms
+from ..lab.comparison import DEFAULT_SECONDS, held_out_by, located, open_plan, run_arms, settle_arms
 from ..lab.record import Experiment
 from ..lab.study import Study, expand_arms
 from ..lab.summary import summarise
@@ -91,7 +91,7 @@ def compare(
     given = expand_arms(study)
     source = study.model_dump(include={"task", "task_options", "text_field", "encoding"})
     source |= {"data": located(study.data), "valid": located(study.valid), "test": False}
-    source["valid_fraction"] = settings.get("valid_fraction")
+    source |= held_out_by(list(given.values()))
     asked = {
         "task": study.task,
         "arms": list(given),

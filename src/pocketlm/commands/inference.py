@@ -17,6 +17,7 @@ def eval(
     stepping: str | None = None,
     context: int | None = None,
     search: str | None = None,
+    fixed_window: bool = False,
     text_field: str = "text",
     encoding: str | None = None,
     progress: bool = False,
@@ -27,7 +28,7 @@ def eval(
         read_documents(data, text_field, encoding),
     )
     with progress_bar("Scoring", progress) as update:
-        likelihood = loaded.likelihood(documents, lambda share: update(share, ""))
+        likelihood = loaded.likelihood(documents, lambda share: update(share, ""), fixed_window)
     return likelihood.summary() | {"backend": loaded.engine.name}
 
 

@@ -10,7 +10,7 @@ from ..config.overrides import given_settings, has_budget, read_settings
 from ..data.documents import Paths
 from ..errors import PocketError
 from ..formats.locks import held
-from ..lab.comparison import DEFAULT_SECONDS, located, open_plan
+from ..lab.comparison import DEFAULT_SECONDS, held_out_by, located, open_plan
 from ..lab.header import Header
 from ..lab.record import Experiment, Record
 from ..lab.search import Search, changed
@@ -82,7 +82,7 @@ def sweep(
         "text_field": text_field,
         "encoding": encoding,
     }
-    source |= {"valid_fraction": start.get("valid_fraction"), "test": True}
+    source |= held_out_by([start]) | {"test": True}
 
     experiment = Experiment(Path(out))
     with Worker(source, threads, device) as worker:

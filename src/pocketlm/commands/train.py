@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..config.overrides import (
@@ -19,14 +18,12 @@ from ..config.overrides import (
     model_settings,
 )
 from ..config.training import RunConfig
-from ..data.batches import token_stream
 from ..data.corpus import read_corpus
 from ..data.documents import Paths
-from ..data.split import sample
+from ..data.records import Prompted
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import make_tokenizer
 from ..errors import PocketError
-from ..evaluation.rolling import RollingText
 from ..formats.files import Tensors
 from ..formats.reader import read_model
 from ..formats.stored import StoredModel
@@ -36,9 +33,9 @@ from ..nn.weights import load_weights
 from ..training import plan
 from ..training.loop import Trainer
 from ..training.machine import Machine, check_memory, training_environment
-from ..training.next_token import NextToken
 from ..training.run_folder import RunFolder
 from ..training.session import Session
+from ..training.training_text import TrainingText
 
 DEFAULT_SECONDS = 60.0
 _FREE_ON_RESUME = {
@@ -87,8 +84,21 @@ def _inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str,
 
 
 def _planned(
-    settings: dict[str, Any], machine: Machine, documents: list[str], origin: StoredModel | None
-) -> tuple[Tokenizer, np.ndarray, RunConfig]:
+    settings: dict[str, Any],
+    machine: Machine,
+    documents: list[str],
+    origin: StoredModel | None,
+    context_given: bool,
+) -> tuple[Tokenizer, TrainingText, RunConfig]:
+    shortest = 1
+    if (
+        origin
+        and isinstance(documents[0], Prompted)
+        and not context_given
+        and origin.config.added_positions == "none"
+    ):
+        settings = dict(settings)
+        shortest = settings.pop("context")  # it grows to fit the records
     draft = plan.draft(settings)
     speed = plan.measure_speed(machine, draft.model.ternary) if draft.training.time else None
     planner = plan.Planner(settings, documents, speed, fine_tuning=origin is not None)
@@ -98,8 +108,9 @@ def _planned(
         else make_tokenizer(draft.training.tokenizer, documents, planner.vocab_size())
     )
     limit = planner.text_limit(tokenizer)
-    stream = token_stream(sample(documents, limit), tokenizer)
-    return tokenizer, stream, build_run(planner.settings(tokenizer, limit, len(stream) - 1))
+    text = TrainingText(documents, tokenizer, limit)
+    planned = planner.settings(tokenizer, limit, text)
+    return tokenizer, text, build_run(planned | {"context": max(shortest, planned["context"])})
 
 
 def _announce(run: RunConfig, trainer: Trainer, tokenizer: Tokenizer) -> None:
@@ -168,7 +179,9 @@ def train(
         settings = settings | {"time": DEFAULT_SECONDS}
     draft = plan.draft(settings)  # refuses bad settings before any work starts
 
-    corpus = read_corpus(data, valid, draft.training.valid_fraction, text_field, encoding)
+    corpus = read_corpus(
+        data, valid, draft.training.valid_fraction, draft.training.split, text_field, encoding
+    )
     identity = {"data": corpus.fingerprint(), "asked": saved["asked"] if saved else plan.asked(given)}
     if saved and saved["data"] != identity["data"]:
         raise PocketError(
@@ -179,20 +192,17 @@ def train(
         machine = Machine.for_run(draft.training, torch_device, threads)
         if origin and saved:
             vocabulary, run = origin.tokenizer, build_run(settings)
-            stream = token_stream(sample(corpus.train, run.training.text_limit), vocabulary)
+            text = TrainingText(corpus.train, vocabulary, run.training.text_limit)
         else:
-            vocabulary, stream, run = _planned(settings, machine, corpus.train, origin)
+            vocabulary, text, run = _planned(settings, machine, corpus.train, origin, "context" in given)
         check_memory(run, machine)
 
         torch.manual_seed(run.training.seed)
         model = Backbone(run.model)
         if origin and not saved:
             load_weights(model, origin)
-        trainer = Trainer(
-            model, NextToken(stream, vocabulary.end_of_text, run, torch_device), run.training, machine
-        )
-        validation = RollingText(corpus.valid, vocabulary, run.model.context)
-        session = Session(folder, run, trainer, vocabulary, validation, identity)
+        trainer = Trainer(model, text.objective(run, torch_device), run.training, machine)
+        session = Session(folder, run, trainer, vocabulary, corpus.valid, identity)
         _announce(run, trainer, vocabulary)
         del origin
         trainer.rehearse()

@@ -67,6 +67,7 @@ class MixerEntry:
     settings: type[MixerSettings] = MixerSettings
     step: Any = None  # builds the mixer's part of a runtime program; without it, PyTorch runs the model
     unbounded: bool = False  # its state has a fixed size, so a sequence may go on past the trained context
+    branches: bool = False  # it follows a layout that branches
 
 
 def imported(reference: Any) -> Any:
@@ -74,7 +75,7 @@ def imported(reference: Any) -> Any:
 
 
 def _built_in(module: str, settings: type[MixerSettings], step: str, unbounded: bool = True) -> MixerEntry:
-    return MixerEntry(f"pocketlm.nn:{module}", settings, f"pocketlm.runtime.{step}", unbounded)
+    return MixerEntry(f"pocketlm.nn:{module}", settings, f"pocketlm.runtime.{step}", unbounded, branches=True)
 
 
 _BUILT_IN = {
@@ -91,11 +92,13 @@ _registry = dict(_BUILT_IN)
 loaded_plugins: list[Path] = []
 
 
-def register_mixer(name: str, module: Any, settings: type[MixerSettings] = MixerSettings) -> None:
-    """Make `module(width, **settings)` available as a mixer."""
+def register_mixer(
+    name: str, module: Any, settings: type[MixerSettings] = MixerSettings, *, branches: bool = False
+) -> None:
+    """Make `module(width, **settings)` available as a mixer. Unless it `branches`, it never gets a trie."""
     if name in _BUILT_IN or not name.replace("-", "_").isidentifier():
         raise PocketError(f"{name!r} cannot name a mixer: choose a single word that no built-in mixer has")
-    _registry[name] = MixerEntry(module, settings)
+    _registry[name] = MixerEntry(module, settings, branches=branches)
 
 
 def load_plugin(path: str | Path) -> None:

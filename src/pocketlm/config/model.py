@@ -1,5 +1,6 @@
 """The shape of a model."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
@@ -33,6 +34,8 @@ class ModelConfig(Settings):
     embedding_scale: PositiveFloat = 1.0
     dropout: Share = 0.0
     ternary: bool = False
+    injection: Literal["none", "add", "learned", "slot"] = "none"  # of the window before, in cap recurrence
+    injection_scale: PositiveFloat = 1.0
     input_features: Size | None = None  # continuous input instead of tokens
     head: Literal["next_token", "regression", "class", "embedding"] = "next_token"
     outputs: Size | None = None  # of any head but next_token
@@ -68,12 +71,25 @@ class ModelConfig(Settings):
     @property
     def unbounded(self) -> bool:
         """Whether a sequence may go on past the context, at a constant cost a token."""
-        return self.added_positions == "none" and all(mixer_entry(name).unbounded for name in self.mixer)
+        return self.added_positions == self.injection == "none" and all(
+            mixer_entry(name).unbounded for name in self.mixer
+        )
 
     @property
     def stretches(self) -> bool:
         """Whether positions past the trained context have a meaning."""
         return self.added_positions in ("none", "golden")
+
+    @property
+    def history(self) -> int:
+        """Tokens before a window that reach it through the injection."""
+        return 0 if self.injection == "none" else 2 * self.context
+
+    @property
+    def pairs_a_token(self) -> float:
+        """How many pairs of tokens attention gets through for the cost of all else about one token."""
+        attending = sum(not mixer_entry(name).unbounded for name in self.layer_mixers)
+        return self.rough_parameters / (4 * self.width * attending) if attending else math.inf
 
     def settings_of(self, mixer: str) -> MixerSettings:
         return mixer_entry(mixer).settings.parse(self.mixer_settings.get(mixer, {})).resolved(self.width)

@@ -145,7 +145,7 @@ def build_run(values: Mapping[str, Any]) -> RunConfig:
     training = TrainingConfig.parse(
         {key: values[key] for key in TrainingConfig.model_fields if key in values}
     )
-    return RunConfig(model=model.resolved(), training=training)
+    return RunConfig(model=model.resolved(), training=training).checked()
 
 
 def model_settings(model: ModelConfig) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from ..errors import PocketError
 from .base import Settings, Share, Size
 from .model import ModelConfig
 
@@ -18,24 +19,40 @@ class TrainingConfig(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     tokenizer: str = "bpe"
     valid_fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    split: Literal["spread", "tail"] = "spread"
     text_limit: PositiveInt | None = None  # characters to train on, sampled across the corpus
     batch_size: Size = 8
     short_rows: Fraction = 0.0  # the share of the run that trains on shorter rows, and more of them
-    optimizer: Literal["muon", "adamw"] = "muon"
+    optimizer: Literal["muon", "adamw", "rmsprop"] = "muon"
     learning_rate: PositiveFloat = 0.02
     adam_rate_scale: PositiveFloat = 1.0  # under Muon, the rate of everything but the blocks' matrices
     momentum: Share = 0.9
+    beta2: Share = 0.99  # of AdamW and RMSProp
     weight_decay: NonNegativeFloat = 0.0
     embedding_decay: NonNegativeFloat = 0.0
     token_dropout: Share = 0.0  # input tokens replaced by random ones
     clip: PositiveFloat | None = None
     warmup: Fraction = 0.01
     cooldown: Fraction = 0.7
+    cooldown_shape: Literal["linear", "cosine"] = "linear"
     keep_best: bool = False  # end with the weights that validated best, not the last
     checkpoint_seconds: PositiveFloat = 60.0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernels: Literal["auto", "portable"] = "auto"
     compile: bool = False
+    # Training on a trie as deep as the context.
+    schedule: Literal["windows", "subtrees", "fresh"] = "windows"
+    partition_depth: Annotated[int, Field(ge=0)] = 1
+    slice_positions: Annotated[int, Field(ge=16, le=2**20)] = 4096
+    node_weight: Literal["mass", "sqrt", "log", "uniform"] = "mass"
+    entropy_weight: NonNegativeFloat = 0.0
+    ancestor_gradient: Literal["exact", "truncated", "none"] = "exact"
+    predecessors: Literal["mass", "uniform", "inverse", "occurrence", "empty", "random", "oracle"] = "mass"
+    injection_rate: PositiveFloat = 0.01
+
+    @property
+    def needs_nodes(self) -> bool:
+        return (self.node_weight, self.entropy_weight, self.ancestor_gradient) != ("mass", 0, "exact")
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -47,3 +64,35 @@ class TrainingConfig(Settings):
 class RunConfig(Settings):
     model: ModelConfig
     training: TrainingConfig
+
+    def checked(self) -> Self:
+        """Refuse trie settings that would do nothing, or not what they say."""
+        model, training = self.model, self.training
+        on_trie, by_subtree, injected = (
+            training.schedule != "windows",
+            training.schedule == "subtrees",
+            model.injection != "none",
+        )
+        attention = model.mixer_settings.get("attention", {}).get("mixer_dim")
+        faults = {
+            "node_weight, entropy_weight, ancestor_gradient and injection need schedule=subtrees: set that": (
+                (training.needs_nodes or injected) and not by_subtree
+            ),
+            "predecessors needs an injection: set one": training.predecessors != "mass" and not injected,
+            "a trie takes neither token_dropout nor compile: set them to 0 and false": (
+                on_trie and (training.token_dropout or training.compile)
+            ),
+            "partition_depth passes the context: lower it": by_subtree
+            and training.partition_depth > model.context,
+            "ancestor_gradient needs attention alone, and merged windows: leave it out": (
+                training.ancestor_gradient != "exact"
+                and (set(model.mixer) != {"attention"} or training.predecessors == "occurrence")
+            ),
+            "injection=slot needs attention layers whose mixer_dim is the width: add one": (
+                model.injection == "slot" and attention != model.width
+            ),
+        }
+        for message, found in faults.items():
+            if found:
+                raise PocketError(message)
+        return self

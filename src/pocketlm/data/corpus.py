@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..text import utf8
 from .documents import Paths, read_documents
+from .records import Prompted, completion_of
 from .split import default_fraction, hold_out
 
 
@@ -18,6 +19,8 @@ class Corpus:
         digest = hashlib.sha256()
         for document in (*self.train, "", *self.valid):
             digest.update(utf8(document) + b"\0")
+            if isinstance(document, Prompted):
+                digest.update(b"%d\0" % document.start)
         return digest.hexdigest()
 
 
@@ -25,6 +28,7 @@ def read_corpus(
     data: Paths,
     valid: Paths | None,
     fraction: float | None,
+    split: str,
     text_field: str,
     encoding: str | None,
     fraction_of: Callable[[int], float] = default_fraction,
@@ -33,4 +37,5 @@ def read_corpus(
     documents = read_documents(data, text_field, encoding)
     if valid:
         return Corpus(documents, read_documents(valid, text_field, encoding))
-    return Corpus(*hold_out(documents, fraction or fraction_of(sum(map(len, documents)))))
+    characters = sum(len(completion_of(document)) for document in documents)
+    return Corpus(*hold_out(documents, fraction or fraction_of(characters), split == "tail"))

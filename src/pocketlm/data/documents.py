@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import PocketError
 from ..text import MAX_TEXT_BYTES, NotTextError, read_text
 from .built_in import BUILT_IN, built_in_text
+from .records import Prompted, completion_of
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -37,10 +38,17 @@ def read_documents(paths: Paths, text_field: str = "text", encoding: str | None 
                 raise PocketError(
                     f"the text passes {MAX_TEXT_BYTES >> 20} Mi characters at {source}: use less"
                 )
-            if document.strip():
+            if completion_of(document).strip() or (
+                isinstance(document, Prompted) and completion_of(document)
+            ):
                 documents.append(document)
         if len(documents) == before:
             raise PocketError(f"{source} is empty: give a file or folder that holds text")
+        if len({isinstance(document, Prompted) for document in (documents[0], *documents[before:])}) > 1:
+            raise PocketError(
+                f"{source} mixes plain text with prompt and completion records: "
+                "train on the text first, then on the records with --init"
+            )
     return documents
 
 
@@ -68,14 +76,14 @@ def _read_file(path: Path, text_field: str, encoding: str | None) -> Iterator[st
     text, name = read_text(path, encoding), path.name.lower().removesuffix(".gz")
     if name.endswith(".json") and (records := _records_in_json(text, text_field)):
         for number, record in enumerate(records, 1):
-            yield _field_of(record, text_field, f"{path}, record {number}")
+            yield _document_of(record, text_field, f"{path}, record {number}")
     elif name.endswith((".jsonl", ".ndjson")) or (
         name.endswith(".json") and _starts_with_record(text, text_field)
     ):
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
                 place = f"{path}, line {number}"
-                yield _field_of(_parsed(line, place), text_field, place)
+                yield _document_of(_parsed(line, place), text_field, place)
     else:
         yield text
 
@@ -85,17 +93,25 @@ def _key_of(record: Any, text_field: str) -> str | None:
     return text_field if text_field in keys else {key.lower(): key for key in keys}.get(text_field.lower())
 
 
+def _fields_of(record: Any, text_field: str) -> list[str]:
+    """The text's key, or else those of a prompt and its completion, or else none."""
+    choices = (
+        [_key_of(record, name) for name in names] for names in ([text_field], ["prompt", "completion"])
+    )
+    return next(([key for key in keys if key] for keys in choices if all(keys)), [])
+
+
 def _records_in_json(text: str, text_field: str) -> list[Any]:
     with suppress(PocketError):
         value = _parsed(text, "")
-        if isinstance(value, list) and value and _key_of(value[0], text_field):
+        if isinstance(value, list) and value and _fields_of(value[0], text_field):
             return value
     return []
 
 
 def _starts_with_record(text: str, text_field: str) -> bool:
     with suppress(PocketError):
-        return _key_of(_parsed(text.lstrip().partition("\n")[0], ""), text_field) is not None
+        return bool(_fields_of(_parsed(text.lstrip().partition("\n")[0], ""), text_field))
     return False
 
 
@@ -107,13 +123,18 @@ def _parsed(line: str, place: str) -> Any:
         raise PocketError(f"{place}: not JSON ({reason}); each line must be one object") from None
 
 
-def _field_of(record: Any, text_field: str, place: str) -> str:
+def _document_of(record: Any, text_field: str, place: str) -> str:
     if not isinstance(record, dict):
         raise PocketError(f'{place}: not an object; write each line as {{"{text_field}": "..."}}')
-    key = _key_of(record, text_field)
-    if key is None:
+    keys = _fields_of(record, text_field)
+    if not keys:
         fields = ", ".join(map(repr, list(record)[:8])) or "none"
-        raise PocketError(f"{place}: no field {text_field!r} (it has {fields}); name one with --text-field")
-    if not isinstance(record[key], str | None):
-        raise PocketError(f"{place}: field {key!r} is not a string; put the text in quotes")
-    return record[key] or ""
+        raise PocketError(
+            f"{place}: no field {text_field!r} (it has {fields}); "
+            "name one with --text-field, or give prompt and completion"
+        )
+    for key in keys:
+        if not isinstance(record[key], str | None):
+            raise PocketError(f"{place}: field {key!r} is not a string; put the text in quotes")
+    texts = [record[key] or "" for key in keys]
+    return Prompted(*texts) if len(texts) == 2 else texts[0]

@@ -4,7 +4,10 @@ import bisect
 import itertools
 import math
 
+import numpy as np
+
 from ..errors import PocketError
+from .records import Prompted
 
 MIN_CHARACTERS = 64
 _PLACES = 8
@@ -17,8 +20,23 @@ def default_fraction(characters: int) -> float:
     return min(max(0.01 * characters, 8192), 0.1 * characters, 131_072) / characters
 
 
-def hold_out(documents: list[str], fraction: float | None = None) -> tuple[list[str], list[str]]:
-    """Training and validation documents. The corpus is cut into equal parts, and each gives its end."""
+def _hold_out_records(records: list[str], fraction: float, tail: bool) -> tuple[list[str], list[str]]:
+    if len(records) < 2:
+        raise PocketError("there is one record, and training needs another to validate on: add more")
+    order = np.arange(len(records))[::-1] if tail else np.random.default_rng(0).permutation(len(records))
+    held = set(order[: max(1, round(fraction * len(records)))].tolist())
+    return [r for at, r in enumerate(records) if at not in held], [records[at] for at in sorted(held)]
+
+
+def hold_out(
+    documents: list[str], fraction: float | None = None, tail: bool = False
+) -> tuple[list[str], list[str]]:
+    """Training and validation documents. The corpus is cut into equal parts, and each gives its end.
+
+    With `tail` there is one part, cut exactly. Records stay whole.
+    """
+    if isinstance(documents[0], Prompted):
+        return _hold_out_records(documents, fraction or 0.1, tail)
     starts = [0, *itertools.accumulate(map(len, documents))]
     total = starts[-1]
     if total < MIN_CHARACTERS:
@@ -40,7 +58,7 @@ def hold_out(documents: list[str], fraction: float | None = None) -> tuple[list[
         )
 
     ends = [total * (place + 1) // places for place in range(places)]
-    spans = [(snapped(end - length), snapped(end)) for end in ends]
+    spans = [(total - wanted, total)] if tail else [(snapped(end - length), snapped(end)) for end in ends]
     train, valid = [], []
     for document, start in zip(documents, starts, strict=False):
         kept, cursor = [], 0
@@ -59,6 +77,8 @@ def sample(documents: list[str], characters: int | None) -> list[str]:
     share = (characters or math.inf) / sum(map(len, documents))
     if share >= 1:
         return documents
+    if isinstance(documents[0], Prompted):
+        return _hold_out_records(documents, share, False)[1] if len(documents) > 1 else documents
     sampled, owed = [], 0.0
     for document in documents:
         kept = []

@@ -90,7 +90,11 @@ def diagnose(stored: StoredModel, window_of: Callable[[int], np.ndarray]) -> dic
     config = stored.config
     readings: list[tuple[str, float, float]] = []
     has_h4 = "h4" in config.layer_mixers
-    if not (config.ternary or has_h4) or any(mixer_entry(name).step is None for name in config.mixer):
+    if (
+        not (config.ternary or has_h4)
+        or config.history
+        or any(mixer_entry(name).step is None for name in config.mixer)
+    ):
         return {}
     if has_h4:
         length = DENSE_LENGTH if config.stretches else min(config.context, DENSE_LENGTH)

@@ -1,5 +1,6 @@
 """Interpolated Kneser-Ney over bytes, with modified discounts: the floor that a model should beat."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ class KneserNey:
                 chances[chosen] += _looked_up(level.grams, level.kept, grams, 0.0)
         return -np.log(chances)
 
-    def score(self, windows: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def score(self, windows: list[np.ndarray], counts: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray]]:
         """A token's loss is that of its bytes. It ranks no tokens, so none counts as the likeliest."""
         spelled = [self._spellings[token] for token in np.concatenate(windows).tolist()]
         symbols = np.array([symbol for spelling in spelled for symbol in spelling])
@@ -91,4 +92,7 @@ class KneserNey:
             token_starts[bounds[:-1]], np.diff(token_starts[bounds])
         )
         losses = np.add.reduceat(self._losses(symbols, history), token_starts[:-1])
-        return [(part[1:], np.zeros(len(part) - 1, bool)) for part in np.split(losses, bounds[1:-1])]
+        return [
+            (losses[end - count : end], np.zeros(count, bool))
+            for end, count in zip(bounds[1:], counts, strict=True)
+        ]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..data.records import completion_of
 from ..text import utf8
 
 SPAN = 64  # bytes; a power of two
@@ -20,7 +21,7 @@ def _span_hashes(text: bytes) -> np.ndarray:
 
 def overlap(train: list[str], valid: list[str]) -> float:
     """The share of the bytes that lie in a span of SPAN, or in a whole document, that training has too."""
-    known, documents = set(train), [utf8(document) for document in valid]
+    known, documents = set(train), [utf8(completion_of(document)) for document in valid]
     hashes = [_span_hashes(document) for document in documents]
     wanted, shift = np.unique(np.concatenate(hashes)), np.uint64(64 - _FILTER_BITS)
     # Most of the training text matches nothing, and a table rules it out faster than a search.

@@ -5,12 +5,13 @@ advance by the whole context; the last reaches back to fill it, but scores only 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from ..data.records import completion_of, encode_parts
 from ..data.tokenizer import Tokenizer
 from ..text import utf8
 
@@ -18,8 +19,8 @@ _WINDOWS_AT_ONCE = 64
 
 
 class Scorer(Protocol):
-    def score(self, windows: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each window's tokens but the first: the loss in nats, and whether each was the likeliest."""
+    def score(self, windows: list[np.ndarray], counts: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For so many of each window's last tokens: the loss in nats, and whether each was the likeliest."""
 
 
 @dataclass(frozen=True)
@@ -48,35 +49,48 @@ class Likelihood:
         }
 
 
-def rolling_windows(ids: np.ndarray, prefix: int, context: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Windows of at most context + 1 tokens, each with the number of tokens at its end to score."""
-    stream = np.concatenate([[prefix], ids])
-    for start in range(0, len(ids), context):
-        stop = min(start + context, len(ids))
-        yield stream[max(0, stop - context) : stop + 1], stop - start
+def rolling_windows(
+    given: np.ndarray, ids: np.ndarray, context: int, history: int = 0, fixed: bool = False
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Windows of at most history + context + 1 tokens, each with the number of `ids` at its end to score.
+
+    `fixed` windows score one token each, and only those with a whole context of text before them.
+    """
+    stream, stride = np.concatenate([given, ids]), 1 if fixed else context
+    for start in range(max(len(given), fixed * (context + 1)), len(stream), stride):
+        stop = min(start + stride, len(stream))
+        yield stream[max(0, stop - history - context - 1) : stop], stop - start
 
 
 class RollingText:
-    """Documents cut into windows once, to be scored as often as needed."""
+    """Documents cut into windows once, to be scored as often as needed. Prompts are read but not scored."""
 
-    def __init__(self, documents: list[str], tokenizer: Tokenizer, context: int) -> None:
-        self._bytes = sum(len(utf8(document)) for document in documents)
-        encoded = tokenizer.encode_all(documents)
-        self.tokens = sum(map(len, encoded))
-        windows = [
-            window for ids in encoded for window in rolling_windows(ids, tokenizer.end_of_text, context)
-        ]
-        self._windows = sorted(windows, key=lambda window: len(window[0]))  # like lengths pad least
+    def __init__(
+        self, documents: list[str], tokenizer: Tokenizer, context: int, history: int = 0, fixed: bool = False
+    ) -> None:
+        self._documents, self._bytes, windows = len(documents), 0, []
+        for owner, (given, ids) in enumerate(encode_parts(documents, tokenizer)):
+            skipped = ids[: fixed * max(0, context + 1 - len(given))]
+            self._bytes += len(utf8(completion_of(documents[owner]))) - len(tokenizer.spell(skipped))
+            for window, count in rolling_windows(given, ids, context, history, fixed):
+                # Prompts that begin alike become neighbours; otherwise like lengths do, which pad least.
+                order = window[:-count].tobytes() if len(given) > 1 else b"", len(window)
+                windows.append((order, window, count, owner))
+        self._windows = [entry[1:] for entry in sorted(windows, key=lambda entry: entry[0])]
+        self.tokens = sum(count for _, count, _ in self._windows)
 
-    def likelihood(self, scorer: Scorer, advance: Callable[[float], None] | None = None) -> Likelihood:
-        """`advance` hears the share done so far."""
-        nats, hits, done = 0.0, 0, 0
+    def by_document(self, scorer: Scorer, advance: Callable[[float], None] | None = None) -> np.ndarray:
+        """[documents, 2]: nats, and hits. `advance` hears the share done so far."""
+        sums, done = np.zeros((self._documents, 2)), 0
         for start in range(0, len(self._windows), _WINDOWS_AT_ONCE):
-            windows, counts = zip(*self._windows[start : start + _WINDOWS_AT_ONCE], strict=True)
-            for (losses, correct), count in zip(scorer.score(list(windows)), counts, strict=True):
-                nats += float(losses[-count:].sum(dtype=np.float64))
-                hits += int(correct[-count:].sum())
+            windows, counts, owners = zip(*self._windows[start : start + _WINDOWS_AT_ONCE], strict=True)
+            for (losses, correct), owner in zip(scorer.score(list(windows), counts), owners, strict=True):
+                sums[owner] += losses.sum(dtype=np.float64), correct.sum()
             done += sum(counts)
             if advance:
                 advance(done / self.tokens)
-        return Likelihood(nats, hits, self.tokens, self._bytes)
+        return sums
+
+    def likelihood(self, scorer: Scorer, advance: Callable[[float], None] | None = None) -> Likelihood:
+        nats, hits = self.by_document(scorer, advance).sum(0).tolist()
+        return Likelihood(nats, int(hits), self.tokens, self._bytes)

@@ -1,13 +1,15 @@
 """Which token precedes which, in a batch of shape [batch, time]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 CONTINUES = -1  # the parent is the last token of the incoming state
 NO_PARENT = -(2**30)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,12 @@ class Layout:
     continues: Tensor  # [batch, time]: whether the token descends from the incoming state
     last: Tensor  # [batch]: the token whose state is returned; CONTINUES for an empty row
     is_plain: bool = False
-    _tails: dict[int, Tensor] = field(default_factory=dict, repr=False, compare=False)
+    branches: bool = False  # a token may have several children, and no root continues a state
+    # For research on tries: each token's radix node, the gradient of earlier ones, one more key and value.
+    edge: Tensor | None = None
+    ancestor_gradient: str = "exact"
+    slot: Tensor | None = None
+    _derived: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def plain(cls, batch: int, time: int, device: torch.device) -> Self:
@@ -60,18 +67,29 @@ class Layout:
         lengths = torch.as_tensor(lengths)
         return cls.packed(lengths.new_zeros((len(lengths), time), dtype=torch.bool), lengths)
 
+    @classmethod
+    def branching(cls, parent: Tensor, depth: Tensor, end: Tensor, last: Tensor) -> Self:
+        """Tries in depth-first order. Tokens past `last` are padding."""
+        return cls(parent, depth, end, torch.zeros_like(parent, dtype=torch.bool), last, branches=True)
+
+    def remembered(self, derive: Callable[["Layout"], T]) -> T:
+        """Computed once for all layers."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self)
+        return self._derived[derive]
+
     def before(self, index: Tensor) -> Tensor:
         """Tokens' predecessors. -1, -2, ... count back into the incoming state; far below is nothing."""
         return torch.where(index >= 0, self.parent.gather(1, index.clamp(min=0)), index - 1)
 
     def tail(self, count: int) -> Tensor:
         """[batch, count]: the tokens that lead up to and include `last`, numbered as in `before`."""
-        if count not in self._tails:
+        if count not in self._derived:
             chain = [self.last[:, None]]
             while len(chain) < count:
                 chain.append(self.before(chain[-1]))
-            self._tails[count] = torch.cat(chain[::-1], 1)
-        return self._tails[count]
+            self._derived[count] = torch.cat(chain[::-1], 1)
+        return self._derived[count]
 
     def sees(self, queries: Tensor) -> Tensor:
         """[batch, queries, time]: the ancestors of each of the given tokens, itself included."""

@@ -1,11 +1,13 @@
 """The recurrences that mixers call. States stay in float32, whatever the precision of the rest."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import fused_scans, portable_scans
+from .branches import forked
 from .layout import NO_PARENT, Layout
 from .ops import fuses, require
 from .portable import widened
@@ -27,6 +29,8 @@ def state_space(
     u: Tensor, system: System, state: Tensor | None, layout: Layout, path: str = "auto"
 ) -> tuple[Tensor, Tensor]:
     """A system's outputs for inputs [batch, time, width], and its final state [batch, size]."""
+    if layout.branches:
+        return forked(lambda part, *rest: state_space(part, system, *rest), layout, u)
     (size, width), path = system.write.shape, chosen_path(path, u, layout)
     require(u.shape == (*layout.parent.shape, width), "the input and its layout")
     require(state is None or state.shape == (len(u), size), "the input and the state")
@@ -56,6 +60,8 @@ def memory(
     qk: Tensor, v: Tensor, gates: Tensor, state: Tensor | None, layout: Layout, erases: bool
 ) -> tuple[Tensor, Tensor]:
     """See `cpu/memory.py`. Gates are [batch, time, heads, 3], and a state [batch, heads, size, depth]."""
+    if layout.branches:
+        return forked(partial(memory, erases=erases), layout, qk, v, gates)
     batch, time, heads, _ = gates.shape
     shape, gates = (
         (batch, heads, qk.shape[2] // (2 * heads), v.shape[2] // heads),

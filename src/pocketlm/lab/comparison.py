@@ -25,6 +25,15 @@ def located(paths: Paths | None) -> list[str]:
     ]
 
 
+def held_out_by(arms: list[Record]) -> Record:
+    first, *others = (
+        {"valid_fraction": arm.get("valid_fraction"), "split": arm.get("split", "spread")} for arm in arms
+    )
+    if any(other != first for other in others):
+        raise PocketError("all arms share valid_fraction and split: give them in the shared settings")
+    return first
+
+
 def budget_of(settings: Record) -> Record:
     return {key: settings[key] for key in BUDGETS if settings.get(key)}
 

@@ -26,10 +26,14 @@ def _arm_row(arm: Record, metric: str) -> Record:
 
 
 def _run_row(run: Record, metric: str) -> Record:
-    result = run.get("result", {})
+    result, scores = run.get("result", {}), run.get("scores", {})
+    extras = {key: scores[key] for key in ("train_loss", "bits_per_byte_carrying_nothing") if key in scores}
     row = {key: run[key] for key in ("arm", "seed", "split", "status")} | {metric: result.get("value")}
     return (
-        row | {key: result.get(key) for key in (*_COST_KEYS, "train_seconds")} | {"error": run.get("error")}
+        row
+        | {key: result.get(key) for key in (*_COST_KEYS, "train_seconds")}
+        | extras
+        | {"error": run.get("error")}
     )
 
 

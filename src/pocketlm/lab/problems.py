@@ -16,6 +16,7 @@ from ..config.overrides import MODEL_KEYS, build_run, run_settings
 from ..config.training import RunConfig, TrainingConfig
 from ..data.batches import token_stream
 from ..data.corpus import read_corpus
+from ..data.records import Prompted
 from ..data.split import hold_out, sample
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer_kinds import make_tokenizer
@@ -35,12 +36,12 @@ from ..tasks.catalogue import make_task, refuse_text_settings, task_run
 from ..training import plan
 from ..training.loop import Objective, Trainer
 from ..training.machine import Machine, check_memory, training_environment
-from ..training.next_token import NextToken
+from ..training.training_text import TrainingText
 from .matching import matched, parameter_count
 from .memory import peak_bytes
 from .record import Record
 
-OPTIMIZERS = ("muon", "adamw")
+OPTIMIZERS = ("muon", "adamw", "rmsprop")
 _CURVE_POINTS = 10
 _CURVE_CHARACTERS, _CURVE_PIECE = 4096, 1024
 _FLOOR_CHARACTERS = 2**24  # counting takes some 50 bytes for each
@@ -123,7 +124,7 @@ class Problem(ABC):
             memory = peak_bytes(
                 trainer.rehearse
             )  # it copies the weights and the optimiser, so they count too
-            curve = self._train(trainer, settings)
+            curve, train_loss = self._train(trainer, settings)
             scores = self._scores(trainer, settings, split)
             threads = torch.get_num_threads()
         value = next(iter(scores.values()))
@@ -138,7 +139,9 @@ class Problem(ABC):
             "epochs": trainer.epochs(),
         }
         result |= {"memory_bytes": memory, "model_bytes": _model_bytes(trainer.model), "threads": threads}
-        scores = {key: value for key, value in scores.items() if math.isfinite(value)}
+        scores = {key: value for key, value in scores.items() if math.isfinite(value)} | {
+            "train_loss": train_loss
+        }
         measured = {
             "scores": scores,
             "curve": curve,
@@ -146,14 +149,16 @@ class Problem(ABC):
         }
         return {"settings": run_settings(run), "result": result} | measured
 
-    def _train(self, trainer: Trainer, settings: Record) -> dict[str, list[float]]:
+    def _train(self, trainer: Trainer, settings: Record) -> tuple[dict[str, list[float]], float]:
+        """The learning curve, and the mean loss of a token over its last stretch."""
         curve: dict[str, list[float]] = {"steps": [], "tokens": [], "seconds": [], "value": []}
-        losses, reported, marks = [], 0.0, 0
+        nats, train_loss, reported, marks = 0.0, 0.0, 0.0, 0
         for position in trainer.steps():
-            losses.append(position.loss)
+            nats += position.loss * trainer.objective.step_tokens
             progress = 1.0 if trainer.finished() else trainer.progress()
             if int(progress * _CURVE_POINTS) > marks:
-                value = self._curve_value(trainer, settings, sum(losses) / len(losses))
+                train_loss = nats / (position.tokens - (curve["tokens"] or [0])[-1])
+                value = self._curve_value(trainer, settings, train_loss)
                 if not math.isfinite(value):
                     raise DivergedError(
                         f"the loss became {value} at step {position.steps}; lower learning_rate"
@@ -161,17 +166,17 @@ class Problem(ABC):
                 point = (position.steps, position.tokens, round(position.seconds, 3), float(f"{value:.5g}"))
                 for column, figure in zip(curve.values(), point, strict=True):
                     column.append(figure)
-                losses, marks = [], int(progress * _CURVE_POINTS)
+                nats, marks = 0.0, int(progress * _CURVE_POINTS)
             if time.monotonic() - reported > 0.25:
                 reported = time.monotonic()
                 self._advance(progress)
-        return curve
+        return curve, train_loss
 
 
 class TextProblem(Problem):
     def __init__(self, source: Record, *arguments: Any) -> None:
         super().__init__(*arguments)
-        reading = (source["valid_fraction"], source["text_field"], source["encoding"])
+        reading = (source["valid_fraction"], source["split"], source["text_field"], source["encoding"])
         self._corpus = corpus = read_corpus(source["data"], source["valid"], *reading, _valid_fraction)
         self._train_text, self._held_out = corpus.train, {"valid": corpus.valid}
         if source["test"] and source["valid"]:
@@ -181,10 +186,11 @@ class TextProblem(Problem):
             self._train_text, self._held_out["test"] = hold_out(corpus.train, min(share, 0.5))
         valid = self._held_out["valid"]
         pieces = [text[at : at + _CURVE_PIECE] for text in valid for at in range(0, len(text), _CURVE_PIECE)]
+        pieces = valid if isinstance(valid[0], Prompted) else pieces
         self._curve_text = pieces[:: -(-sum(map(len, valid)) // _CURVE_CHARACTERS)]
         self._made = functools.cache(lambda kind, size: make_tokenizer(kind, self._train_text, size))
-        self._stream = functools.lru_cache(8)(
-            lambda tokenizer, limit: token_stream(sample(self._train_text, limit), tokenizer)
+        self._text = functools.lru_cache(8)(
+            lambda tokenizer, limit: TrainingText(self._train_text, tokenizer, limit)
         )
         self._rolling = functools.lru_cache(16)(
             lambda split, *cutting: RollingText(self._held_out.get(split, self._curve_text), *cutting)
@@ -214,7 +220,7 @@ class TextProblem(Problem):
         limit = planners["muon"].text_limit(tokenizer)
         automatic = {}
         for name, planner in planners.items():
-            chosen = planner.settings(tokenizer, limit, len(self._stream(tokenizer, limit)) - 1)
+            chosen = planner.settings(tokenizer, limit, self._text(tokenizer, limit))
             chosen |= vocabulary | plan.common_size(arms, chosen["width"], chosen["layers"])
             # The pattern follows each arm's depth, and a run spends its whole budget.
             left_out = {*common, "mixer", "max_epochs", "keep_best"}
@@ -239,20 +245,21 @@ class TextProblem(Problem):
         return {"metric": "bits_per_byte", "curve": "bits per byte on a part of the validation text"} | splits
 
     def _config(self, settings: Record) -> RunConfig:
-        return build_run(plan.shaped(settings) | {"vocab_size": len(self._tokenizer(settings))})
+        tokenizer = self._tokenizer(settings)
+        run = build_run(plan.shaped(settings) | {"vocab_size": len(tokenizer)})
+        self._text(tokenizer, run.training.text_limit).check(run)
+        return run
 
     def _objective(self, settings: Record, run: RunConfig) -> Objective:
-        tokenizer = self._tokenizer(settings)
-        stream = self._stream(tokenizer, run.training.text_limit)
-        if run.model.context >= len(stream):
-            raise PocketError(
-                f"the text has {len(stream) - 1} tokens: lower context from {run.model.context}"
-            )
-        return NextToken(stream, tokenizer.end_of_text, run, self._device)
+        return self._text(self._tokenizer(settings), run.training.text_limit).objective(run, self._device)
 
     def _scores(self, trainer: Trainer, settings: Record, split: str) -> dict[str, float]:
-        text = self._rolling(split, self._tokenizer(settings), trainer.model.config.context)
-        return text.likelihood(TorchEngine(trainer.model, fused=trainer.machine.fused)).summary()
+        config, engine = trainer.model.config, TorchEngine(trainer.model, fused=trainer.machine.fused)
+        cut = functools.partial(self._rolling, split, self._tokenizer(settings), config.context)
+        scores = cut(config.history).likelihood(engine).summary()
+        if config.history and split != "curve":
+            scores["bits_per_byte_carrying_nothing"] = cut(0).likelihood(engine).bits_per_byte
+        return scores
 
     def _curve_value(self, trainer: Trainer, settings: Record, training_loss: float) -> float:
         return self._scores(trainer, settings, "curve")["bits_per_byte"]

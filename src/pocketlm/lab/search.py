@@ -21,7 +21,7 @@ from .verdicts import gain_holds
 from .wording import assignments, figure
 from .worker import Worker
 
-SHARED_BY_TRIALS = {*BUDGETS, "seed", "valid_fraction", "keep_best"}
+SHARED_BY_TRIALS = {*BUDGETS, "seed", "valid_fraction", "split", "keep_best"}
 Advance = Callable[[float], None]
 
 log = logging.getLogger(__name__)

@@ -99,7 +99,7 @@ def expand_arms(study: Study) -> dict[str, dict[str, Any]]:
     for name, table in (study.arms or {"": {}}).items():
         own = flattened({key: value for key, value in table.items() if key != "grid"})
         axes = _axes(study.grid) | _axes(table.get("grid", {}))
-        if fixed := {*BUDGETS, "valid_fraction"}.intersection([*own, *axes]):
+        if fixed := set(BUDGETS).intersection([*own, *axes]):
             raise PocketError(f"all arms share {min(fixed)}: move it to the shared settings")
         if both := set(own).intersection(axes):
             raise PocketError(f"arm {name!r} sets {min(both)}, and a grid varies it: keep one of the two")

@@ -136,7 +136,7 @@ def serve() -> None:
             try:
                 if problem is None:
                     for name, entry in pickle.loads(mixers).items():
-                        register_mixer(name, entry.module, entry.settings)
+                        register_mixer(name, entry.module, entry.settings, branches=entry.branches)
                     problem = open_problem(source, threads, device, lambda share: reply("progress", share))
                 reply("result", getattr(problem, method)(*arguments))
             except PocketError as error:

@@ -12,6 +12,7 @@ from ..kernels.geometry import fibonacci_extended, golden_positions
 from ..kernels.layout import Layout
 from ..kernels.portable import pick_rows
 from .block import AddNorm, Block
+from .injection import Injection
 
 
 class BackboneState(NamedTuple):
@@ -46,6 +47,7 @@ class Backbone(nn.Module):
             self.register_buffer("positions", torch.tensor(golden_positions(config.context, width)))
         else:
             self.positions = None
+        self.injection = None if config.injection == "none" else Injection(config)
         self.blocks = nn.ModuleList(Block(config, mixer) for mixer in config.layer_mixers)
         self.norm = AddNorm(config)
         tied = config.tied and config.head == "next_token"
@@ -60,10 +62,12 @@ class Backbone(nn.Module):
         return self.project(self._pooled(hidden, layout)), state
 
     def hidden(
-        self, inputs: Tensor, state: BackboneState | None, layout: Layout
+        self, inputs: Tensor, state: BackboneState | None, layout: Layout, carried: Tensor | None = None
     ) -> tuple[Tensor, BackboneState]:
-        """The normalised stream that the head reads."""
+        """The normalised stream that the head reads. `carried` is for a model with an injection."""
         update, seen = self._embedded(inputs, None if state is None else state.seen, layout)
+        if self.injection is not None:
+            update, layout = self.injection(update, carried, layout)
         stream, states = None, []
         for index, block in enumerate(self.blocks):
             stream, update, after = block(

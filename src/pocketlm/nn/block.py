@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..config.mixers import imported, mixer_entry
 from ..config.model import ModelConfig
 from ..kernels import ops
+from ..kernels.branches import unmerged
 from ..kernels.layout import Layout
 from .linear import StackedLinear, make_ternary
 
@@ -49,6 +50,7 @@ class Block(nn.Module):
         super().__init__()
         self.mixer_norm = AddNorm(config)
         self.mixer = imported(mixer_entry(mixer).module)(config.width, **dict(config.settings_of(mixer)))
+        self._branches = mixer_entry(mixer).branches
         self.feed_forward = None
         if config.feed_forward != "none":
             self.feed_forward_norm = AddNorm(config)
@@ -64,7 +66,10 @@ class Block(nn.Module):
         self, stream: Tensor | None, update: Tensor, state: Any, layout: Layout
     ) -> tuple[Tensor, Tensor, Any]:
         summed, normed = self.mixer_norm(stream, update)
-        update, state = self.mixer(normed, state, layout)
+        if layout.branches and not self._branches:
+            update, state = unmerged(self.mixer, normed, layout)
+        else:
+            update, state = self.mixer(normed, state, layout)
         if self.feed_forward is not None:
             summed, normed = self.feed_forward_norm(summed, update)
             update = self.feed_forward(normed)

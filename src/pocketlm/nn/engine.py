@@ -1,6 +1,6 @@
 """Scoring and stepping a backbone in PyTorch: on any device, with any mixer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,8 +8,11 @@ import torch
 
 from ..kernels import ops
 from ..kernels.layout import Layout
+from ..kernels.merging import cheapest_rows, padded_matrix, side_by_side
+from ..runtime.engine import Scores
 from .backbone import Backbone, BackboneState
 from .devices import thread_count
+from .picking import last_targets, picked_losses
 
 _BATCH_TOKENS = 4096
 
@@ -32,25 +35,48 @@ class TorchEngine:
         finally:
             self._model.train(was_training)
 
-    def score(self, windows: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        rows = max(1, _BATCH_TOKENS // max(map(len, windows)))
+    def score(self, windows: list[np.ndarray], counts: Sequence[int] | None = None) -> Scores:
+        counts = [len(window) - 1 for window in windows] if counts is None else counts
+        scores: Scores = []
         with self._evaluating():
-            return [
-                scored
-                for at in range(0, len(windows), rows)
-                for scored in self._score(windows[at : at + rows])
-            ]
+            while (start := len(scores)) < len(windows):
+                # Memory goes with the targets and with the distinct inputs, which are unknown until merged.
+                sizes = np.cumsum(
+                    [
+                        count + len(window) / 8
+                        for window, count in zip(windows[start:], counts[start:], strict=True)
+                    ]
+                )
+                stop = start + max(1, int(sizes.searchsorted(_BATCH_TOKENS)))
+                scores += self._score(windows[start:stop], counts[start:stop])
+        return scores
 
-    def _score(self, windows: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        # Mixers are causal, so padding on the right changes nothing before it.
-        padded = torch.nn.utils.rnn.pad_sequence(
-            [torch.from_numpy(w).long() for w in windows], batch_first=True
+    def _carried(self, earlier: list[np.ndarray]) -> torch.Tensor:
+        """The state in which each ends, read a context at a time with the state of the one before."""
+        context, weight = self._model.config.context, self._model.norm.weight
+        carried = weight.new_zeros(len(earlier), 1, len(weight))
+        for back in range((max(map(len, earlier)) - 1) // context * context, -1, -context):
+            chosen = [row for row, tokens in enumerate(earlier) if len(tokens) > back]
+            blocks = [earlier[row][: len(earlier[row]) - back][-context:] for row in chosen]
+            rows = side_by_side(padded_matrix(blocks), self._device)
+            hidden, _ = self._model.hidden(rows.tokens, None, rows.layout, carried[chosen])
+            carried[chosen, 0] = hidden[range(len(blocks)), [len(block) - 1 for block in blocks]].to(carried)
+        return carried
+
+    def _score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores:
+        config, carried = self._model.config, None
+        if config.history:
+            carried = self._carried([window[: -config.context - 1] for window in windows])
+            windows = [window[-config.context - 1 :] for window in windows]
+            rows = side_by_side(padded_matrix([window[:-1] for window in windows]), self._device)
+        else:
+            rows = cheapest_rows([window[:-1] for window in windows], config.pairs_a_token, self._device)
+        slots, targets = last_targets(rows, windows, counts)
+        losses, logits = picked_losses(
+            self._model, self._model.hidden(rows.tokens, None, rows.layout, carried)[0], slots, targets
         )
-        tokens = padded.to(self._device)
-        logits, _ = self._model(tokens[:, :-1])
-        losses = ops.cross_entropy(logits, tokens[:, 1:]).cpu().numpy()
-        hits = (logits.argmax(-1) == tokens[:, 1:]).cpu().numpy()
-        return [(losses[row, : len(w) - 1], hits[row, : len(w) - 1]) for row, w in enumerate(windows)]
+        hits, cuts = logits.argmax(-1).cpu().numpy() == targets, np.cumsum(counts)[:-1]
+        return list(zip(np.split(losses.cpu().numpy(), cuts), np.split(hits, cuts), strict=True))
 
     def reset(self) -> None:
         self._state = None

@@ -24,6 +24,7 @@ class Builder:
         self.position = np.zeros(1, np.int64)  # tokens seen
         self.places = np.zeros(CHUNK, np.int64)  # the position of each token in a pass
         self.states: list[np.ndarray] = []  # to be zeroed for a new sequence
+        self.rewindable = self.config.context  # up to here, position and states say all about a sequence
         self.weight_bytes = 0
         # For diagnostics: each H4 layer's queries and keys, and each ternary matrix's share of zeros.
         self.points: dict[str, np.ndarray] = {}

@@ -3,6 +3,7 @@
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..kernels.cpu.launch import run_on_threads
 from ..kernels.cpu.target import INTEGER_DOT
 from ..threads import ThreadGovernor, usable_threads
 from .builder import CHUNK, Builder
+from .forks import fork_points
 from .program import ROWS, Program
 from .sampling import Sampling, Tape
 
@@ -32,11 +34,14 @@ class Engine(ABC):
         self._sequence: list[int] | None = None  # what the state has read, but for its last token
         self._length = 0
 
-    def score(self, windows: list[np.ndarray]) -> Scores:
-        """For each window's tokens but the first: the loss in nats, and whether each was the likeliest."""
+    def score(self, windows: list[np.ndarray], counts: Sequence[int] | None = None) -> Scores:
+        """For each window's last tokens, or all but its first: the nats, and whether each was likeliest.
+
+        Neighbouring windows read once what they share before those tokens.
+        """
         with self._lock:
             self._sequence = None
-            return self._score(windows)
+            return self._score(windows, [len(window) - 1 for window in windows] if counts is None else counts)
 
     def extend(self, sequence: list[int], draws: np.ndarray, sampling: Sampling) -> list[int]:
         """Append a token for each draw, or until the end token, and return the new ones.
@@ -72,7 +77,7 @@ class Engine(ABC):
     def _reset(self) -> None: ...
 
     @abstractmethod
-    def _score(self, windows: list[np.ndarray]) -> Scores: ...
+    def _score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores: ...
 
     @abstractmethod
     def _read(self, length: int) -> None:
@@ -145,17 +150,28 @@ class CompiledEngine(Engine):
     def _reset(self) -> None:
         self.builder.reset()
 
-    def _score(self, windows: list[np.ndarray]) -> Scores:
-        program, scores = self._body + self._losses, []
-        for window in windows:
+    def _score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores:
+        builder, program, scores = self.builder, self._body + self._losses, []
+        live, saved = (builder.position, *builder.states), {0: list[np.ndarray]()}
+        for window, count, (start, forks) in zip(
+            windows, counts, fork_points(windows, counts, builder.rewindable), strict=True
+        ):
+            # A cache of keys needs no copy: what follows the fork overwrites only its later part.
             self._reset()
             self._tape.write(window)
-            nats, hits = np.empty(len(window) - 1, np.float32), np.empty(len(window) - 1, bool)
-            for start in range(0, len(nats), CHUNK):
-                rows = min(CHUNK, len(nats) - start)
-                self._targets[:rows] = window[start + 1 : start + 1 + rows]
-                program.run(rows, self.builder.threads)
-                nats[start : start + rows], hits[start : start + rows] = self._nats[:rows], self._hits[:rows]
+            for array, copy in zip(live, saved[start], strict=False):
+                array[...] = copy
+            saved = {depth: copies for depth, copies in saved.items() if depth <= start}
+            for depth in forks:
+                self._read(depth)
+                saved[depth] = [array.copy() for array in live]
+            self._read(len(window) - 1 - count)
+            nats, hits, targets = np.empty(count, np.float32), np.empty(count, bool), window[-count:]
+            for at in range(0, count, CHUNK):
+                rows = min(CHUNK, count - at)
+                self._targets[:rows] = targets[at : at + rows]
+                program.run(rows, builder.threads)
+                nats[at : at + rows], hits[at : at + rows] = self._nats[:rows], self._hits[:rows]
             scores.append((nats, hits))
         return scores
 
@@ -190,7 +206,7 @@ class CompiledEngine(Engine):
 class Stepper(Protocol):
     name: str
 
-    def score(self, windows: list[np.ndarray]) -> Scores: ...
+    def score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores: ...
     def reset(self) -> None: ...
     def feed(self, tokens: np.ndarray) -> np.ndarray: ...
 
@@ -206,8 +222,8 @@ class SteppedEngine(Engine):
         self._tape.position[0] = 0
         self._stepper.reset()
 
-    def _score(self, windows: list[np.ndarray]) -> Scores:
-        return self._stepper.score(windows)
+    def _score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores:
+        return self._stepper.score(windows, counts)
 
     def _read(self, length: int) -> None:
         self._logits = self._stepper.feed(self._tape.tokens[self._tape.position[0] : length])

@@ -56,6 +56,7 @@ def attention(builder: Builder, name: str, settings: H4Settings, x: np.ndarray) 
     scratch = builder.scratch(BLOCK * (1 + h4.pitch_for(dense_length)))
     builder.program.add(h4.attend_cached, *inputs, values, builder.position, mixed, *scratch, *sizes)
     if dense_length < context:
+        builder.rewindable = dense_length  # a tree cannot forget
         trees = builder.allocate(heads, tree_offsets(context, size)[-1])
         scratch = builder.scratch(padded(size, FAN) + tree_search.scratch_size(settings.top_k))
         arguments = (

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..config.training import RunConfig
 from ..kernels import ops
 from ..nn import Backbone
-from ..training.loop import Position
+from ..training.loop import Objective, Position
 from ..training.machine import Machine
 
 UNSCORED = -1  # a class label that has no loss
@@ -54,23 +54,22 @@ def _regressed(outputs: Tensor, inputs: Tensor, count: int) -> Tensor:
     return (outputs.float() + inputs)[:, -count:]
 
 
-class TaskObjective:
-    rehearsal_points: tuple[float, ...] = (1.0,)
-
+class TaskObjective(Objective):
     def __init__(self, task: Task, run: RunConfig, device: torch.device) -> None:
         self._task, self._config, self._device = task, run.training, device
         self.step_tokens = run.training.batch_size * task.length
         self.epoch_tokens = task.epoch_examples * task.length
 
-    def loss(self, model: nn.Module, position: Position, progress: float) -> Tensor:
+    def losses(self, model: Backbone, position: Position, progress: float) -> Iterator[Tensor]:
         random = np.random.default_rng([self._config.seed, 0, position.steps])
         examples = self._task.training_examples(random, self._config.batch_size, progress)
         self.step_tokens = examples.inputs.shape[0] * examples.inputs.shape[1]
         inputs, targets = (torch.from_numpy(part).to(self._device) for part in examples)
         outputs, _ = model(inputs)
         if targets.is_floating_point():
-            return (_regressed(outputs, inputs, targets.shape[1]) - targets).square().mean()
-        return ops.cross_entropy(outputs, targets).sum() / (targets != UNSCORED).sum()
+            yield (_regressed(outputs, inputs, targets.shape[1]) - targets).square().mean()
+        else:
+            yield ops.cross_entropy(outputs, targets).sum() / (targets != UNSCORED).sum()
 
 
 def _batches(examples: Examples, device: torch.device) -> Iterator[Tensor]:

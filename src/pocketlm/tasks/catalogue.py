@@ -32,6 +32,8 @@ _SET_BY_THE_TASK = frozenset(
         "short_rows",
         "token_dropout",
         "keep_best",
+        "split",
+        "schedule",
     }
 )
 _MAX_SIZE = 2**16

@@ -2,12 +2,13 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..config.training import TrainingConfig
 from ..errors import DivergedError
@@ -30,13 +31,18 @@ class Position:
         return f"loss {self.loss:.4g}  {self.tokens / self.seconds:,.0f} tokens/s"
 
 
-class Objective(Protocol):
-    step_tokens: int  # the tokens that a step trains on
+class Objective(ABC):
+    step_tokens: int  # the tokens that the latest step trained on, counted as if nothing were merged
     epoch_tokens: float
-    rehearsal_points: tuple[float, ...]  # a point of progress for each shape of batch
+    rehearsal_points: tuple[float, ...] = (1.0,)  # a point of progress for each shape of batch
 
-    def loss(self, model: nn.Module, position: Position, progress: float) -> Tensor:
-        """The mean loss of the batch that is due at this point."""
+    @abstractmethod
+    def losses(self, model: Backbone, position: Position, progress: float) -> Iterator[Tensor]:
+        """Parts that add up to the mean loss of the step. Each one's gradient is taken before the next."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Live tensors that later steps depend on."""
+        return {}
 
 
 class Trainer:
@@ -47,13 +53,19 @@ class Trainer:
         self.config, self.machine = config, machine
         self.optimizer = Optimizer(model, config, machine.dtype)
         self.position = Position()
-        self._forward: nn.Module = torch.compile(model) if machine.compiled else model  # type: ignore[assignment]
+        self._forward: Backbone = torch.compile(model) if machine.compiled else model  # type: ignore[assignment]
         self._slow_step = 0.0
 
     def state(self) -> dict[str, Tensor]:
         """Every live tensor that the next step depends on, but for the random generators."""
-        weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        return weights | {f"optimizer.{name}": value for name, value in self.optimizer.state().items()}
+        parts = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state(),
+            "objective": self.objective.state(),
+        }
+        return {
+            f"{owner}.{name}": value for owner, tensors in parts.items() for name, value in tensors.items()
+        }
 
     def summary(self) -> dict[str, Any]:
         position = self.position
@@ -79,11 +91,13 @@ class Trainer:
         )
 
     def learning_rate(self) -> float:
-        """A short rise, a plateau, then a straight fall to zero."""
+        """A short rise, a plateau, then a fall to zero."""
         config, progress = self.config, self.progress()
         next_step = progress / self.position.steps if self.position.steps else 1 / (config.steps or 1000)
         rise = (progress + next_step) / config.warmup if config.warmup else 1.0
         fall = (1 - progress) / config.cooldown if config.cooldown else 1.0
+        if config.cooldown_shape == "cosine":
+            fall = math.sin(math.pi / 2 * min(fall, 1)) ** 2
         return config.learning_rate * max(0.0, min(1.0, rise, fall))
 
     def finished(self) -> bool:
@@ -93,11 +107,15 @@ class Trainer:
         return self.position.steps > 0 and (self.progress() >= 1 or self.position.seconds + margin > limit)
 
     def _step(self, progress: float, rate: float) -> float:
-        with self.machine.forward_pass():
-            loss = self.objective.loss(self._forward, self.position, progress)
-        loss.backward()
-        self.optimizer.step(rate)
-        return loss.item()
+        parts, total = self.objective.losses(self._forward, self.position, progress), torch.zeros(())
+        while True:
+            with self.machine.forward_pass():
+                loss = next(parts, None)
+            if loss is None:
+                self.optimizer.step(rate)
+                return total.item()
+            loss.backward()
+            total = total + loss.detach()
 
     def rehearse(self) -> None:
         """Take steps and undo them, so that compiling and first allocations stay outside the budget."""

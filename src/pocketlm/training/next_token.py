@@ -1,19 +1,22 @@
 """The language-model objective."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..config.training import RunConfig
 from ..data.batches import Windows
 from ..kernels import ops
 from ..kernels.layout import Layout
-from .loop import Position
+from ..nn import Backbone
+from .loop import Objective, Position
 
 _SHORT_ROW = 128
 
 
-class NextToken:
+class NextToken(Objective):
     def __init__(self, stream: np.ndarray, end_of_text: int, run: RunConfig, device: torch.device) -> None:
         self._windows, self._end_of_text, self._device = (
             Windows(stream, run.training.seed),
@@ -22,10 +25,8 @@ class NextToken:
         )
         self._config, self._context = run.training, run.model.context
         self.step_tokens = run.training.batch_size * self._context
-        self.epoch_tokens: float = len(self._windows)
-        self.rehearsal_points: tuple[float, ...] = (
-            (1.0, 0.0) if self._row_length(0.0) < self._context else (1.0,)
-        )
+        self.epoch_tokens = len(self._windows)
+        self.rehearsal_points = (1.0, 0.0) if self._row_length(0.0) < self._context else (1.0,)
         self._plain: dict[int, Layout] = {}
 
     def _row_length(self, progress: float) -> int:
@@ -35,7 +36,7 @@ class NextToken:
             length //= 2
         return length
 
-    def loss(self, model: nn.Module, position: Position, progress: float) -> Tensor:
+    def losses(self, model: Backbone, position: Position, progress: float) -> Iterator[Tensor]:
         length = self._row_length(progress)
         rows = self._windows.rows(position.tokens, self.step_tokens // length, length)
         inputs, starts = rows[:, :-1].copy(), rows[:, :-1] == self._end_of_text
@@ -44,7 +45,7 @@ class NextToken:
             replaced = (random.random(inputs.shape) < self._config.token_dropout) & ~starts
             inputs[replaced] = random.choice(inputs.ravel(), replaced.sum())
         logits, _ = model(torch.from_numpy(inputs).to(self._device), None, self._layout(starts))
-        return ops.cross_entropy(logits, torch.from_numpy(rows[:, 1:]).to(self._device)).mean()
+        yield ops.cross_entropy(logits, torch.from_numpy(rows[:, 1:]).to(self._device)).mean()
 
     def _layout(self, starts: np.ndarray) -> Layout:
         batch, time = starts.shape

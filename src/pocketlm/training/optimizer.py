@@ -1,4 +1,4 @@
-"""Muon for the blocks' matrices and AdamW for the rest, or AdamW for everything."""
+"""Muon for the blocks' matrices and AdamW for the rest, or AdamW or RMSProp for everything."""
 
 from collections import defaultdict
 
@@ -50,8 +50,11 @@ class _MuonGroup:
 class _AdamGroup:
     """On PyTorch's functional AdamW: its optimiser classes import the compiler, which costs seconds."""
 
-    def __init__(self, parameters: list[Tensor], rate_scale: float, decay: float) -> None:
+    def __init__(
+        self, parameters: list[Tensor], rate_scale: float, decay: float, betas: tuple[float, float]
+    ) -> None:
         self.parameters, self._rate_scale, self._decay = parameters, rate_scale, decay
+        self._betas = {"beta1": betas[0], "beta2": betas[1]}
         self._means, self._squares = ([torch.zeros_like(p) for p in parameters] for _ in range(2))
         self._steps = [p.new_zeros(()) for p in parameters]
         kept = {"mean": self._means, "square": self._squares, "steps": self._steps}
@@ -60,7 +63,7 @@ class _AdamGroup:
     def step(self, rate: float) -> None:
         tensors = (self.parameters, [_gradient(p) for p in self.parameters], self._means, self._squares)
         rate *= self._rate_scale
-        options = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-10, "lr": rate, "weight_decay": self._decay}
+        options = self._betas | {"eps": 1e-10, "lr": rate, "weight_decay": self._decay}
         adamw(*tensors, [], self._steps, fused=True, amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
 
 
@@ -70,9 +73,12 @@ class Optimizer:
         self._config = config
         in_blocks = {module.weight for module in model.blocks.modules() if isinstance(module, nn.Linear)}
         at_ends = {module.weight for module in (model.embedding, model.head) if module is not None}
+        injecting = set(model.injection.parameters() if model.injection else ())
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         by_decay: dict[float, list[Tensor]] = defaultdict(list)
         for parameter in self._parameters:
+            if parameter in injecting:
+                continue
             if parameter not in in_blocks:
                 by_decay[config.embedding_decay if parameter in at_ends else 0.0].append(parameter)
             elif config.optimizer == "muon":
@@ -80,10 +86,17 @@ class Optimizer:
             else:
                 by_decay[config.weight_decay].append(parameter)
         scale = config.adam_rate_scale if config.optimizer == "muon" else 1.0
+        betas = (
+            0.0 if config.optimizer == "rmsprop" else 0.9,
+            config.beta2,
+        )  # RMSProp is Adam without momentum
         self._groups: list[_MuonGroup | _AdamGroup] = [
             *(_MuonGroup(parameters, config, dtype) for parameters in by_shape.values()),
-            *(_AdamGroup(parameters, scale, decay) for decay, parameters in by_decay.items()),
+            *(_AdamGroup(parameters, scale, decay, betas) for decay, parameters in by_decay.items()),
         ]
+        if injecting:
+            own_scale = config.injection_rate / config.learning_rate
+            self._groups.append(_AdamGroup(list(injecting), own_scale, 0.0, (0.0, config.beta2)))
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

@@ -22,6 +22,7 @@ from ..text import utf8
 from .loop import Trainer
 from .machine import Machine
 from .next_token import NextToken
+from .training_text import TrainingText
 
 # Widths and depths, each with about twice the weights of the last.
 SIZES = [
@@ -43,6 +44,8 @@ _WEIGHTS_A_TOKEN = 10  # at most, for each token of the corpus
 _TOKEN_OVERHEAD = 165_000  # the rest of a token's cost, as a number of weights that cost the same
 _BYTES_A_TOKEN = 3  # a guess, for use before there is a tokenizer
 _ALWAYS_READ = 4_000_000  # characters; tokenizing them takes a second or two
+_LONGEST_RECORD = 4096  # tokens that an automatic context stretches to
+_ON_A_TRIE = {"context": 16, "batch_size": 128, "dropout": 0.0, "token_dropout": 0.0}
 _ADJUSTABLE = ("vocab_size", "context", "text_limit")
 
 log = logging.getLogger(__name__)
@@ -126,6 +129,7 @@ class Planner:
         self, given: dict[str, Any], documents: list[str], speed: float | None, fine_tuning: bool
     ) -> None:
         """`speed` comes from `measure_speed`. Other budgets than time have none."""
+        given = given if given.get("schedule", "windows") == "windows" else _ON_A_TRIE | given
         self._given, self._documents, self._speed, self._fine_tuning = given, documents, speed, fine_tuning
         drafted = draft(given)
         self._model, self._training = drafted.model, drafted.training
@@ -228,8 +232,20 @@ class Planner:
             "dropout": _clipped(0.08 * (repeats - 1.8), 0, 0.15),
         }
 
-    def settings(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> dict[str, Any]:
+    def settings(self, tokenizer: Tokenizer, text_limit: int | None, text: TrainingText) -> dict[str, Any]:
         """The given settings and the automatic ones. Sizes that follow from the width are left to do so."""
+        if not (lengths := text.record_lengths):
+            return self._settings(tokenizer, text_limit, text.tokens)
+        context = self._given.get("context", min(_LONGEST_RECORD, 32 * math.ceil(max(lengths) / 32)))
+        typical = (
+            {"batch_size": 16}
+            | self._given
+            | {"context": min(context, max(1, text.tokens // len(lengths) - 1))}
+        )
+        planner = Planner(typical, self._documents, self._speed, self._fine_tuning)
+        return planner._settings(tokenizer, text_limit, text.tokens) | {"context": context}
+
+    def _settings(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> dict[str, Any]:
         size = self._size(corpus_tokens)
         settings = shaped(self._given, *size) | {"vocab_size": len(tokenizer), "text_limit": text_limit}
         rows = self._rows(size, build_run(settings).model, corpus_tokens)

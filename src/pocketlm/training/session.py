@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from ..config.overrides import run_settings
 from ..config.training import RunConfig
 from ..data.tokenizer import Tokenizer
+from ..data.trie import MAX_DEPTH
 from ..errors import DivergedError
 from ..evaluation.rolling import RollingText
 from ..formats.files import Tensors
@@ -68,16 +70,12 @@ class Session:
         run: RunConfig,
         trainer: Trainer,
         tokenizer: Tokenizer,
-        valid: RollingText,
+        valid: list[str],
         identity: dict[str, Any],
     ) -> None:
-        self._folder, self._run, self._trainer, self._tokenizer, self._valid = (
-            folder,
-            run,
-            trainer,
-            tokenizer,
-            valid,
-        )
+        self._folder, self._run, self._trainer, self._tokenizer = folder, run, trainer, tokenizer
+        self._cut = partial(RollingText, valid, tokenizer, run.model.context)
+        self._valid = self._cut(run.model.history)
         self._identity = {"settings": run_settings(run)} | identity
         self._best = _Best()
 
@@ -162,6 +160,24 @@ class Session:
                     saved_at = time.monotonic()
                 before = progress
 
+    def _perplexities(self, rolling: dict[str, float]) -> dict[str, float]:
+        """The protocols of research on tries, which cost too much at a long context."""
+        model = self._run.model
+        if model.context > MAX_DEPTH or (self._run.training.split, self._run.training.schedule) == (
+            "spread",
+            "windows",
+        ):
+            return {}
+        texts = {"fixed_window_byte_perplexity": self._cut(model.history, fixed=True)}
+        texts |= {"byte_perplexity_carrying_nothing": self._cut()} if model.history else {}
+        engine = TorchEngine(self._trainer.model, fused=self._trainer.machine.fused)
+        others = {
+            name: text.likelihood(engine).summary()["byte_perplexity"]
+            for name, text in texts.items()
+            if text.tokens
+        }
+        return {"byte_perplexity": rolling["byte_perplexity"]} | others
+
     def run(self, shown: bool) -> dict[str, Any]:
         trainer, position = self._trainer, self._trainer.position
         if trainer.finished():
@@ -195,6 +211,7 @@ class Session:
             "bits_per_byte": scores["bits_per_byte"],
             "valid_loss": scores["loss"],
             "valid_bytes": scores["bytes"],
+            **self._perplexities(scores),
         }
         self._folder.write_record(status="finished", result=result, **self._identity)
         return result

@@ -4,6 +4,8 @@ For unit vectors, temperature * (q.k - 1) is -temperature / 2 times the squared 
 form, plus the bias, so the distance to a cell's box and the cell's top bias bound all of its keys.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .kernel import helper, inline, padded, round_up
@@ -197,7 +199,7 @@ def _centroids(cell: Pointer, at: int) -> tuple[Vector, Four]:
 
 
 @inline
-def _diffuse_peak(root: Pointer, query: Four, temperature: float, line: Pointer) -> float:
+def _diffuse_peak(root: Pointer, query: Four, temperature: float, line: Pointer) -> Any:
     """A bound on all scores if even that is a negligible part of the total weight, and otherwise NOTHING."""
     _bound_children(root, query, np.float32(-0.5) * temperature, line)
     peak, least = best_lane(line)[1], np.float32(0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config.mixers import AttentionSettings
-from ...kernels import ops
+from ...kernels import ops, trie_attention
 from ...kernels.layout import Layout
 from ...kernels.portable import Heads, KeyValues, remembered
 from ..linear import StackedLinear
@@ -30,7 +30,16 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, KeyValues]:
         layout = layout or Layout.plain(x.shape[0], x.shape[1], x.device)
         seen = None if state is None else state.visible.sum(1)
-        qkv = ops.rotate(self.qkv(x), self.gains, self.heads, layout, seen, self.base, self.eps)
-        mixed = ops.attend(qkv, self.heads, layout, state)
+
+        def projected(rows: Tensor) -> Tensor:
+            return ops.rotate(self.qkv(rows), self.gains, self.heads, layout, seen, self.base, self.eps)
+
+        qkv, cut = projected(x), None
+        if layout.ancestor_gradient != "exact":
+            cut = projected(x.detach()) if layout.ancestor_gradient == "truncated" else qkv.detach()
+        if cut is None and layout.slot is None:
+            mixed = ops.attend(qkv, self.heads, layout, state)
+        else:
+            mixed = trie_attention.attend(qkv, cut, self.heads, layout, state)
         _, keys, values = self.heads.split(qkv)
         return self.out(mixed), remembered(keys, values, layout, state)
