@@ -1,5 +1,6 @@
 """Shared prefixes and the corpus trie: what merging saves, and what building a trie costs."""
 
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -27,7 +28,7 @@ def built(texts, size):
     return (
         f"{len(stream):,}",
         f"{trie.positions:,}",
-        f"{len(trie.node_key):,}",
+        f"{trie.radix_nodes:,}",
         f"{seconds:.2f}",
         f"{peak / 1000:,.0f}",
     )
@@ -140,9 +141,9 @@ def records(_texts, _folder):
 
 
 def choices(texts, folder):
-    print_header("Mixers", "Together, ms", "Each alone, ms", "Ratio")
+    print_header("Mixers", "Context", "Together, ms", "Each alone, ms", "Ratio")
     text = "".join(read_documents(texts[:1]))
-    context, endings = text[:450], [text[at : at + 20] for at in (1000, 2000, 3000, 4000)]
+    endings = [text[at : at + 20] for at in (1000, 2000, 3000, 4000)]
 
     def milliseconds(work):
         started = time.perf_counter()
@@ -150,23 +151,25 @@ def choices(texts, folder):
             work()
         return (time.perf_counter() - started) * 100
 
-    for mixer in ("conv,conv,attention", "delta"):
+    for mixer, length in itertools.product(("conv,conv,attention", "delta"), (450, 2000)):
         shape = {"width": 128, "layers": 3, "valid_fraction": 0.001}
         pocketlm.train(
             texts[0],
             folder / "chooser",
             steps=20,
             mixer=mixer,
-            context=512,
+            context=length + 32,
             tokenizer="byte",
             set=shape,
             overwrite=True,
         )
-        score = partial(pocketlm.load(folder / "chooser").score_continuations, context)
+        score = partial(pocketlm.load(folder / "chooser").score_continuations, text[:length])
+        score(endings)
         works = (partial(score, endings), lambda score=score: [score([ending]) for ending in endings])
         together, alone = interleaved({work: partial(milliseconds, work) for work in works}, 7).values()
         print_row(
             mixer,
+            length,
             spread(together, ".1f"),
             spread(alone, ".1f"),
             f"{statistics.median(alone) / statistics.median(together):.2f}x",

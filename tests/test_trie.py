@@ -52,6 +52,9 @@ def test_the_trie_holds_what_counting_every_window_finds(stream, depth, boundary
     trie, expected = build_trie(stream, depth, boundary), successors(stream, depth, boundary)
     heads = sorted(prefix for prefix in expected if len(prefix) == 1 or len(expected[prefix[:-1]]) > 1)
     assert (trie.positions, len(trie.node_key)) == (len(expected), len(heads))
+    assert trie.radix_nodes == sum(
+        len(prefix) == depth or len(after) > 1 for prefix, after in expected.items()
+    )
     assert trie.events == sum(counts.total() for counts in expected.values())
     assert trie.node_mass.tolist() == [expected[head].total() for head in heads]
     for first in range(len(trie.leaf_length)):

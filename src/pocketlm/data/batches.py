@@ -13,6 +13,22 @@ def token_stream(documents: list[str], tokenizer: Tokenizer) -> np.ndarray:
     )
 
 
+class Shuffled:
+    """An endless sequence of the numbers below `count`, in a new order each time round."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._seed, self._epoch = count, seed, -1
+
+    def __getitem__(self, index: int) -> int:
+        epoch, place = divmod(index, self._count)
+        if epoch != self._epoch:
+            self._epoch, self._order = (
+                epoch,
+                np.random.default_rng([self._seed, epoch]).permutation(self._count),
+            )
+        return int(self._order[place])
+
+
 class Windows:
     """Each epoch cuts the stream, as a ring, at a new offset, and visits every piece once."""
 
@@ -36,6 +52,11 @@ class Windows:
     def rows(self, tokens_seen: int, count: int, length: int) -> np.ndarray:
         """[count, length + 1]: inputs, and one more token so that the last has a target."""
         first = tokens_seen // length
-        places = (divmod(index, self._count(length)) for index in range(first, first + count))
-        starts = np.array([self._starts(epoch, length)[place] for epoch, place in places])
+        epochs, places = np.divmod(np.arange(first, first + count), self._count(length))
+        starts = np.concatenate(
+            [
+                self._starts(epoch, length)[places[epochs == epoch]]
+                for epoch in range(epochs[0], epochs[-1] + 1)
+            ]
+        )
         return self._ring.take(starts[:, None] + np.arange(length + 1), mode="wrap").astype(np.int64)

@@ -39,6 +39,11 @@ class Trie:
         )
 
     @property
+    def radix_nodes(self) -> int:
+        """Without the few chains that the end of the text, or of a document, cuts short."""
+        return int(((self.node_end == self.depth) | (self.node_entropy > 1e-9)).sum())
+
+    @property
     def events(self) -> int:
         """The targets of all windows."""
         return int(np.diff(self.leaf_bounds) @ (self.leaf_length - 1).astype(np.int64))

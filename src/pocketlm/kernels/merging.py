@@ -68,7 +68,9 @@ def merged(inputs: np.ndarray, capacity: int, device: torch.device) -> Rows:
     own, (sequence, column) = slots[added], added.nonzero()
     tokens[own], depth[own] = inputs[added], column
     parent[own] = np.where(column > 0, slots[sequence, column - 1] % time, NO_PARENT)
-    np.maximum.at(end, slots[real], np.repeat(filled, lengths))
+    # A subtree ends with the last sequence that passes through it.
+    closing = real & (columns >= np.append(shared[1:], 0)[:, None])
+    end[slots[closing]] = filled[closing.nonzero()[0]]
     last = torch.from_numpy(filled[np.array([*starts[1:], len(inputs)]) - 1] - 1).to(device)
     token_rows, parents, depths, ends = torch.from_numpy(planes).to(device).view(4, -1, time)
     return Rows(token_rows, Layout.branching(parents, depths, ends, last), slots)
@@ -87,11 +89,13 @@ def cheapest_rows(sequences: Sequence[np.ndarray], pairs_a_token: float, device:
     least, budget = int((lengths[order] - shared).sum()), (1 - _MUST_SAVE) * cost(count, length)
     best = None
     if least * cost(1, length) < budget * length:
-        for rows in {round(1.4**power) for power in range(24) if 1.4**power <= count}:
+        for rows in sorted({round(1.4**power) for power in range(24) if 1.4**power <= count}):
             capacity = max(length, -(-least // rows) + (rows > 1) * (int(shared.max()) + length // 2))
             starts, time = _row_starts(lengths[order], shared, capacity)
             if cost(len(starts), time) < budget:
                 best, budget = capacity, cost(len(starts), time)
+            elif best and cost(len(starts), time) > 1.2 * budget:
+                break
     if best is None:
         return side_by_side(inputs, device)
     found = merged(inputs[order], best, device)

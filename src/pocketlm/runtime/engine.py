@@ -20,6 +20,7 @@ from .program import ROWS, Program
 from .sampling import Sampling, Tape
 
 _WEIGHT_BYTES_A_THREAD = 2**19  # with less to read for a token, a thread costs more in barriers than it saves
+_WORTH_STARTING_THREADS = 2**26  # rows times bytes of weights, in one pass
 
 Scores = list[tuple[np.ndarray, np.ndarray]]
 
@@ -147,6 +148,9 @@ class CompiledEngine(Engine):
             )
         return builder.project(f"{name}.down", hidden, (config.width,), config.bias)
 
+    def _threads_for(self, rows: int) -> int:
+        return self.builder.threads if rows * self.builder.weight_bytes > _WORTH_STARTING_THREADS else 1
+
     def _reset(self) -> None:
         self.builder.reset()
 
@@ -170,7 +174,7 @@ class CompiledEngine(Engine):
             for at in range(0, count, CHUNK):
                 rows = min(CHUNK, count - at)
                 self._targets[:rows] = targets[at : at + rows]
-                program.run(rows, builder.threads)
+                program.run(rows, self._threads_for(rows))
                 nats[at : at + rows], hits[at : at + rows] = self._nats[:rows], self._hits[:rows]
             scores.append((nats, hits))
         return scores
@@ -185,7 +189,7 @@ class CompiledEngine(Engine):
 
     def _read(self, length: int) -> None:
         while unread := length - int(self._tape.position[0]):
-            self._body.run(min(unread, CHUNK), self.builder.threads)
+            self._body.run(min(unread, CHUNK), self._threads_for(unread))
 
     def _extend(self, length: int, count: int, sampling: Sampling) -> None:
         step, stop, unread = self._sampler(sampling), self._tape.stop, length - int(self._tape.position[0])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..config.training import RunConfig
+from ..data.batches import Shuffled
 from ..kernels.merging import Rows, cheapest_rows
 from ..nn import Backbone
 from ..nn.picking import last_targets, picked_losses
@@ -20,26 +21,15 @@ class Completions(Objective):
 
     def __init__(self, windows: list[Window], run: RunConfig, device: torch.device) -> None:
         self._windows, self._config, self._device = windows, run.training, device
-        self._pairs_a_token, self._order = run.model.pairs_a_token, (-1, np.arange(0))
+        self._pairs_a_token, self._order = run.model.pairs_a_token, Shuffled(len(windows), run.training.seed)
         self.epoch_tokens = sum(len(window) - 1 for window, _ in windows)
-
-    def _window(self, number: int) -> Window:
-        epoch, place = divmod(number, len(self._windows))
-        if self._order[0] != epoch:
-            self._order = (
-                epoch,
-                np.random.default_rng([self._config.seed, epoch]).permutation(len(self._windows)),
-            )
-        return self._windows[self._order[1][place]]
 
     def _laid_out(self, inputs: list[np.ndarray]) -> Rows:
         return cheapest_rows(inputs, self._pairs_a_token, self._device)
 
     def losses(self, model: Backbone, position: Position, progress: float) -> Iterator[Tensor]:
-        size = self._config.batch_size
-        windows, counts = zip(
-            *map(self._window, range(position.steps * size, (position.steps + 1) * size)), strict=True
-        )
+        first, size = position.steps * self._config.batch_size, self._config.batch_size
+        windows, counts = zip(*(self._windows[self._order[first + row]] for row in range(size)), strict=True)
         inputs = [window[:-1].copy() for window in windows]
         self.step_tokens = sum(map(len, inputs))
         if self._config.token_dropout:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..config.training import RunConfig
+from ..data.batches import Shuffled
 from ..data.trie import NO_TOKEN, Trie
 from ..nn import Backbone
 from .caps import Caps
@@ -47,21 +48,13 @@ class Subtrees(Objective):
 
     def __init__(self, trie: Trie, run: RunConfig, device: torch.device, boundary: int | None = None) -> None:
         self._trie, self._config, self._device = trie, run.training, device
-        self._units, self._order = units(trie, run.training.partition_depth), (-1, np.arange(0))
+        self._units = units(trie, run.training.partition_depth)
+        self._order = Shuffled(len(self._units), run.training.seed)
         self._largest_entropy, self.epoch_tokens = math.log(run.model.vocab_size), trie.events
         self._caps = None if run.model.injection == "none" else Caps(trie, run, device, boundary)
 
     def state(self) -> dict[str, Tensor]:
         return {"caps": self._caps.states} if self._caps else {}
-
-    def _unit(self, step: int) -> list[int]:
-        epoch, place = divmod(step, len(self._units))
-        if self._order[0] != epoch:
-            self._order = (
-                epoch,
-                np.random.default_rng([self._config.seed, epoch]).permutation(len(self._units)),
-            )
-        return self._units[self._order[1][place]].tolist()
 
     def _emphasis(self, nodes: np.ndarray) -> np.ndarray:
         """What each event weighs, where plain counts give each 1."""
@@ -111,7 +104,7 @@ class Subtrees(Objective):
         return weighted_loss(model, hidden, batch, weights)
 
     def losses(self, model: Backbone, position: Position, progress: float) -> Iterator[Tensor]:
-        trie, (first, stop, low, high) = self._trie, self._unit(position.steps)
+        trie, (first, stop, low, high) = self._trie, self._units[self._order[position.steps]].tolist()
         # Leaves that differ only below the unit count as one.
         leaves = first + np.flatnonzero(trie.leaf_shared[first:stop] <= high)
         counts = np.diff(trie.leaf_bounds[np.append(leaves, stop)])

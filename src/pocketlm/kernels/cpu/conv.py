@@ -5,7 +5,7 @@ predecessor within its sequence, and stop where it is negative. The weights are 
 """
 
 from .kernel import Kernel, Team, inline, share
-from .rows import add_into, clear, copy_scaled
+from .rows import add_into, copy_scaled
 from .target import LANES
 from .vector import Pointer, Vector, load, splat, store
 
@@ -64,12 +64,13 @@ def short_conv_backward(
     stride = width if gated is None else 3 * width
     d_weight = scratch + team[0] * (taps + time) * width
     d_inputs = d_weight + taps * width
-    for index in share(team, batch):
-        first = index * time
+    parts = team[1] if batch % team[1] else 1  # a merged batch may be one row, so threads share its channels
+    for task in share(team, batch * parts):
+        first, vectors = task // parts * time, share((task % parts, parts), (width + LANES - 1) // LANES)
         sequence, d_sequence, parents = x + first * stride, d_x + first * stride, parent + first
         # Backwards, so that a token's successors have all added their part when its turn comes.
         for token in range(time - 1, -1, -1):
-            for at in range(0, width, LANES):
+            for at in range(vectors.start * LANES, vectors.stop * LANES, LANES):
                 left, own = width - at, token * stride + at
                 d_y = load(d_out + ((first + token) * width + at), left)
                 d_mixed = d_y if gated is None else d_y * load(sequence + (own + width), left)
@@ -88,7 +89,7 @@ def short_conv_backward(
                     store(d_sequence + own, d_own * load(sequence + (own + 2 * width), left), left)
                     store(d_sequence + (own + width), d_y * mixed, left)
                     store(d_sequence + (own + 2 * width), d_own * load(sequence + own, left), left)
-            clear(d_inputs + token * width, width)
+                store(d_inputs + (token * width + at), splat(0), left)
 
 
 @Kernel
