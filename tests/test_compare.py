@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import TINY
-from test_cli import command, result_of
+from test_cli import PLUGIN, command, result_of, run
 
 import pocketlm
 from pocketlm.config import mixers
@@ -99,11 +99,11 @@ def test_automatic_settings_are_shared_but_a_rate_follows_its_optimiser(compared
 
 
 def test_a_kept_model_runs_and_a_record_notices_an_edit(compared, tmp_path):
-    run = shutil.copytree(compared[0] / "out", tmp_path / "out") / "runs" / "base-0"
-    assert pocketlm.load(run).score("the fox") < 0
-    record = json.loads((run / "result.json").read_text())
+    folder = shutil.copytree(compared[0] / "out", tmp_path / "out") / "runs" / "base-0"
+    assert pocketlm.load(folder).score("the fox") < 0
+    record = json.loads((folder / "result.json").read_text())
     record["result"]["value"] = 0.1
-    (run / "result.json").write_text(json.dumps(record))
+    (folder / "result.json").write_text(json.dumps(record))
     with pytest.raises(pocketlm.PocketError, match="changed after"):
         pocketlm.report(tmp_path)
 
@@ -158,6 +158,7 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(corpus, tmp_path, monkeypat
                 "exit": lambda: os._exit(3),
                 "raise": lambda: 1 / 0,
                 "nan": lambda: (x * torch.nan, None),
+                "peek": lambda: (x.roll(-1, 1), None),
             }[self.fault]()
 
     class Settings(pocketlm.MixerSettings):
@@ -165,10 +166,11 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(corpus, tmp_path, monkeypat
 
     monkeypatch.setattr(mixers, "_registry", dict(mixers._registry))
     pocketlm.register_mixer("faulty", Faulty, Settings)
-    grid = {"mixer": ["faulty", "conv"], "fault": ["nan", "raise", "exit"]}
+    grid = {"mixer": ["faulty", "conv"], "fault": ["nan", "raise", "exit", "peek"]}
     result = pocketlm.compare(corpus, tmp_path, vary=grid, seeds=1, steps=5, set=TINY)
     assert [run["status"] for run in Experiment(tmp_path).runs()] == [
         "diverged",
+        "crashed",
         "crashed",
         "crashed",
         "finished",
@@ -176,8 +178,9 @@ def test_failed_runs_are_recorded_and_the_rest_go_on(corpus, tmp_path, monkeypat
     assert (
         "ZeroDivisionError" in result["arms"][1]["errors"][0] and "status 3" in result["arms"][2]["errors"][0]
     )
-    assert [arm["mean"] is None for arm in result["arms"]] == [True, True, True, False]
-    assert pocketlm.report(tmp_path)["runs"] == 4
+    assert [arm["mean"] is None for arm in result["arms"]] == [True, True, True, True, False]
+    assert "not causal" in result["arms"][3]["errors"][0]
+    assert pocketlm.report(tmp_path)["runs"] == 5
 
 
 def test_a_task_with_matched_parameters(tmp_path):
@@ -193,3 +196,11 @@ def test_a_task_with_matched_parameters(tmp_path):
     assert base["mean"] > 0.9
     assert [arm["parameters"] for arm in others] == pytest.approx([base["parameters"]] * 2, rel=0.04)
     assert others[1]["differs"]["width"] < base["differs"]["width"] == others[0]["differs"]["width"]
+
+
+def test_an_edited_plugin_cannot_join_its_earlier_runs(corpus, tmp_path):
+    plugin = Path(shutil.copy(PLUGIN, tmp_path))
+    flags = ("--plugin", plugin, "--mixer", "shift", "--mixer", "conv", "--steps", 20, "--seeds", 1)
+    assert not result_of("compare", corpus, "--out", tmp_path / "out", *flags)["arms"][0]["errors"]
+    plugin.write_text(plugin.read_text().replace("0.5", "0.1"))
+    assert "token_shift.py has changed" in run("compare", corpus, "--out", tmp_path / "out", *flags).stderr

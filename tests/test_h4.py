@@ -81,6 +81,13 @@ def test_golden_positions_reach_past_the_context_in_pytorch_and_the_runtime(tmp_
         pocketlm.load(saved(random_model(added_positions="learned"), tmp_path), context=81)
 
 
+def test_a_golden_model_trains_on_at_a_longer_context(corpus, tmp_path):
+    origin = saved(random_model(mixer="h4", added_positions="golden", context=20), tmp_path / "short")
+    pocketlm.train(corpus, tmp_path / "long", init=origin, context=50, steps=1, set={"learning_rate": 1e-9})
+    expected = pocketlm.load(origin, context=50).score(prose(30))
+    assert pocketlm.load(tmp_path / "long").score(prose(30)) == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def trained(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("h4")

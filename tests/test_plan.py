@@ -3,7 +3,7 @@
 import pytest
 from conftest import prose
 
-from pocketlm.config.overrides import run_settings
+from pocketlm.config.overrides import build_run, run_settings
 from pocketlm.data.split import sample
 from pocketlm.data.tokenizer_kinds import ByteTokenizer
 from pocketlm.training import plan
@@ -12,7 +12,9 @@ SPEED = 6e10
 
 
 def planned(tokens, speed=SPEED, **given):
-    return plan.Planner(given, [prose(100)], speed, False).run(ByteTokenizer(), None, tokens)
+    return build_run(
+        plan.Planner(given, [prose(100)], speed, False).for_stream(ByteTokenizer(), None, tokens)
+    )
 
 
 def test_the_model_grows_with_the_budget_the_machine_and_the_corpus():

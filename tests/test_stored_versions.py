@@ -26,3 +26,9 @@ def test_a_checkpoint_resumes(version, tmp_path):
     after = pocketlm.train(version / "text.txt", folder, resume=True, steps=before["steps"] + 2)
     assert after["steps"] == before["steps"] + 2
     assert after["bits_per_byte"] == pytest.approx(before["bits_per_byte"], rel=0.05)
+
+
+def test_experiments_report_as_they_did(version, tmp_path):
+    folder = shutil.copytree(version / "lab", tmp_path / "lab")
+    assert pocketlm.report(folder)["experiments"] == 2
+    assert (folder / "report" / "arms.csv").read_text() == (version / "arms.csv").read_text()

@@ -136,7 +136,7 @@ def test_from_a_poor_start_to_a_config_that_train_takes(tmp_path):
     first, winner = result["arms"]
     assert (result["split"], winner["verdict"], len(result["progression"])) == ("test", "better", 5)
     assert result["bits_per_byte"] == winner["mean"] < first["mean"]
-    assert {"optimizer", "learning_rate"} < set(result["importance"])
+    assert result["importance"] == {}  # too few trials to tell
 
     tried = result_of("trial", out, "A crawl", "--set", "learning_rate=1e-6")
     assert (tried["trial"], tried["decision"], tried["best_trial"]) == (5, "discard", result["winner"])

@@ -44,13 +44,13 @@ def logged(folder):
 
 def at_step(monkeypatch, step, act):
     """Pass the loss of one step through `act`."""
-    original = NextToken.loss
+    original = NextToken.losses
 
-    def loss(self, model, position, progress):
-        value = original(self, model, position, progress)
-        return act(value) if position.steps == step else value
+    def losses(self, model, position, progress):
+        (value,) = original(self, model, position, progress)
+        yield act(value) if position.steps == step else value
 
-    monkeypatch.setattr(NextToken, "loss", loss)
+    monkeypatch.setattr(NextToken, "losses", losses)
 
 
 def press_ctrl_c(loss):

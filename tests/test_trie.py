@@ -154,6 +154,18 @@ def test_cutting_ancestor_gradients_keeps_the_loss_and_loses_more_and_more():
     assert 1e-4 < (truncated - exact).norm() < (none - exact).norm()
 
 
+@pytest.mark.parametrize("predecessors", ["mass", "occurrence"])
+def test_slicing_changes_nothing_with_an_injection(predecessors):
+    model, trie = (
+        random_model(mixer="attention", vocab_size=4, width=8, injection="slot"),
+        build_trie(STREAM, 4),
+    )
+    whole, sliced = (
+        whole_pass(model, trie, predecessors=predecessors, slice_positions=size) for size in (4096, 16)
+    )
+    assert sliced.item() == pytest.approx(whole.item(), rel=1e-6)
+
+
 def test_a_fresh_sample_grows_when_its_halves_disagree():
     model = small()
     with torch.no_grad():
@@ -179,9 +191,10 @@ def test_a_node_receives_the_weighted_mean_of_the_caps_before_it(source, power):
     }
     caps, counts = Caps(trie, run_of(small(), predecessors=source), CPU, BOUNDARY), defaultdict(Counter)
     cap_nodes = np.flatnonzero(trie.node_end == 3)
-    caps.update(
+    caps.record(
         cap_nodes, np.arange(len(cap_nodes)), torch.tensor(cap_nodes)[None, :, None].expand(1, -1, 8) * 10
     )
+    caps.update()
     for start in range(3, len(windows)):
         if BOUNDARY not in stream[start - 2 : start + 1]:
             assert caps.for_windows(np.array([start]))[0, 0, 0] == pytest.approx(
@@ -281,6 +294,7 @@ def test_the_oracle_lowers_the_training_loss_and_every_control_runs(text, tmp_pa
     "settings",
     [
         {"node_weight": "log"},
+        {"partition_depth": 2},
         {"injection": "add"},
         {"schedule": "subtrees", "predecessors": "oracle"},
         {"schedule": "subtrees", "ancestor_gradient": "none", "mixer": "dplr"},

@@ -63,8 +63,8 @@ class Model:
 
     def score_continuations(self, context: str, continuations: Sequence[str]) -> list[float]:
         """The natural logarithm of each one's probability after the context, which is read once."""
-        if isinstance(continuations, str):
-            raise PocketError("continuations is one string: give a list of them")
+        if isinstance(continuations, str) or not all(isinstance(text, str) for text in continuations):
+            raise PocketError("continuations must be a list of strings: give one, even for a single text")
         text = self._windows([Prompted(context, continuation) for continuation in continuations])
         return (0 - text.by_document(self.engine)[:, 0]).tolist()
 

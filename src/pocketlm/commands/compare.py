@@ -1,5 +1,6 @@
 """`compare`: arms under one budget, paired by seed, with a verdict for each."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,12 +10,22 @@ from ..config.overrides import has_budget, layered, read_settings
 from ..data.documents import Paths, as_paths
 from ..errors import PocketError
 from ..formats.locks import held
-from ..lab.comparison import DEFAULT_SECONDS, held_out_by, located, open_plan, run_arms, settle_arms
+from ..lab.comparison import (
+    DEFAULT_SECONDS,
+    check_plugins,
+    held_out_by,
+    located,
+    open_plan,
+    run_arms,
+    settle_arms,
+)
 from ..lab.record import Experiment
 from ..lab.study import Study, expand_arms
 from ..lab.summary import summarise
 from ..lab.worker import Worker
 from ..progress import progress_bar
+
+log = logging.getLogger(__name__)
 
 
 def _named(**values: Any) -> dict[str, Any]:
@@ -70,6 +81,10 @@ def compare(
         set or {},
         flags | _named(tokenizer=tokenizer),
     )
+    if mixer and "mixer" in (vary or {}):
+        raise PocketError("--mixer and --vary mixer both list mixers: keep one of the two")
+    if not all(isinstance(table, Mapping | None) for table in (arms, vary)):
+        raise PocketError("arms and vary are dictionaries: give arms={'name': {...}} or vary={'key': [...]}")
     mixers = {"mixer": [mixer] if isinstance(mixer, str) else list(mixer)} if mixer else {}
     study = Study.parse(
         study.model_dump()
@@ -89,6 +104,8 @@ def compare(
     )
     _check_source(study, keep_models)
     given = expand_arms(study)
+    if unknown := [name for name in study.headline if name not in given]:
+        raise PocketError(f"the headline names {unknown[0]!r}; choose from the arms {', '.join(given)}")
     source = study.model_dump(include={"task", "task_options", "text_field", "encoding"})
     source |= {"data": located(study.data), "valid": located(study.valid), "test": False}
     source |= held_out_by(list(given.values()))
@@ -100,6 +117,7 @@ def compare(
     }
 
     experiment = Experiment(Path(out))
+    check_plugins(experiment)
     with Worker(source, threads, device) as worker:
         plan = experiment.plan_for("comparison", asked)
         if plan is None:
@@ -110,6 +128,8 @@ def compare(
         with held(experiment.path / ".lock"), progress_bar("Comparing", progress) as update:
             plan = experiment.plan_for("comparison", asked) or plan  # another process may have come first
             experiment.check_data(plan, fingerprint)
+            if "seeds" in plan:
+                log.info("Resuming: finished runs and experiment.toml stay as they are.")
             plan = experiment.write_plan(plan | {"seeds": max(study.seeds, plan.get("seeds", 0))}, study)
             run_arms(experiment, worker, plan["arms"], range(plan["seeds"]), update, keep_models=keep_models)
     return summarise(experiment, plan, experiment.runs())

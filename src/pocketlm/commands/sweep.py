@@ -10,7 +10,7 @@ from ..config.overrides import given_settings, has_budget, read_settings
 from ..data.documents import Paths
 from ..errors import PocketError
 from ..formats.locks import held
-from ..lab.comparison import DEFAULT_SECONDS, held_out_by, located, open_plan
+from ..lab.comparison import DEFAULT_SECONDS, check_plugins, held_out_by, located, open_plan
 from ..lab.header import Header
 from ..lab.record import Experiment, Record
 from ..lab.search import Search, changed
@@ -85,6 +85,7 @@ def sweep(
     source |= held_out_by([start]) | {"test": True}
 
     experiment = Experiment(Path(out))
+    check_plugins(experiment)
     with Worker(source, threads, device) as worker:
         plan = experiment.plan_for("sweep", asked)
         if plan is None:
@@ -134,6 +135,7 @@ def trial(
         )
     if not changes:
         raise PocketError("the trial changes nothing: add --set KEY=VALUE or --mixer")
+    check_plugins(experiment)
     with Worker(plan["source"], threads, device) as worker, progress_bar("Training", progress) as update:
         experiment.check_data(plan, worker.call("fingerprint"))
         search = Search(experiment, plan, worker)

@@ -26,7 +26,7 @@ from ..data.tokenizer_kinds import make_tokenizer
 from ..errors import PocketError
 from ..formats.files import Tensors
 from ..formats.reader import read_model
-from ..formats.stored import StoredModel
+from ..formats.stored import StoredModel, with_context
 from ..nn import Backbone
 from ..nn.devices import choose_device
 from ..nn.weights import load_weights
@@ -78,7 +78,7 @@ def _resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str,
 
 def _inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, Any]:
     base = model_settings(origin.config) | {"tokenizer": origin.tokenizer.kind}
-    free = _FREE_ON_INIT - ({"context"} if origin.config.added_positions != "none" else set())
+    free = _FREE_ON_INIT - (set() if origin.config.stretches else {"context"})
     _refuse_changes(base, given, free, "--init keeps a model's shape and tokenizer, so leave it out")
     return {key: value for key, value in base.items() if key != "dropout"} | given
 
@@ -91,12 +91,7 @@ def _planned(
     context_given: bool,
 ) -> tuple[Tokenizer, TrainingText, RunConfig]:
     shortest = 1
-    if (
-        origin
-        and isinstance(documents[0], Prompted)
-        and not context_given
-        and origin.config.added_positions == "none"
-    ):
+    if origin and isinstance(documents[0], Prompted) and not context_given and origin.config.stretches:
         settings = dict(settings)
         shortest = settings.pop("context")  # it grows to fit the records
     draft = plan.draft(settings)
@@ -200,7 +195,7 @@ def train(
         torch.manual_seed(run.training.seed)
         model = Backbone(run.model)
         if origin and not saved:
-            load_weights(model, origin)
+            load_weights(model, with_context(origin, run.model.context))
         trainer = Trainer(model, text.objective(run, torch_device), run.training, machine)
         session = Session(folder, run, trainer, vocabulary, corpus.valid, identity)
         _announce(run, trainer, vocabulary)

@@ -9,6 +9,7 @@ from .base import Settings, Share, Size
 from .model import ModelConfig
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+_OF_SUBTREES = ("partition_depth", "slice_positions", "node_weight", "entropy_weight", "ancestor_gradient")
 
 
 class TrainingConfig(Settings):
@@ -74,10 +75,15 @@ class RunConfig(Settings):
             model.injection != "none",
         )
         attention = model.mixer_settings.get("attention", {}).get("mixer_dim")
+        tuned = [
+            key for key in _OF_SUBTREES if getattr(training, key) != TrainingConfig.model_fields[key].default
+        ]
         faults = {
-            "node_weight, entropy_weight, ancestor_gradient and injection need schedule=subtrees: set that": (
-                (training.needs_nodes or injected) and not by_subtree
+            "a model with an injection trains only on plain text with schedule=subtrees: set that": (
+                injected and not by_subtree
             ),
+            f"{''.join(tuned[:1])} needs schedule=subtrees: set that, or leave it out": tuned
+            and not by_subtree,
             "predecessors needs an injection: set one": training.predecessors != "mass" and not injected,
             "a trie takes neither token_dropout nor compile: set them to 0 and false": (
                 on_trie and (training.token_dropout or training.compile)

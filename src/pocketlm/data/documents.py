@@ -43,7 +43,7 @@ def read_documents(paths: Paths, text_field: str = "text", encoding: str | None 
             ):
                 documents.append(document)
         if len(documents) == before:
-            raise PocketError(f"{source} is empty: give a file or folder that holds text")
+            raise PocketError(f"{source} is empty, or its texts or completions are: give one that holds text")
         if len({isinstance(document, Prompted) for document in (documents[0], *documents[before:])}) > 1:
             raise PocketError(
                 f"{source} mixes plain text with prompt and completion records: "
@@ -131,7 +131,7 @@ def _document_of(record: Any, text_field: str, place: str) -> str:
         fields = ", ".join(map(repr, list(record)[:8])) or "none"
         raise PocketError(
             f"{place}: no field {text_field!r} (it has {fields}); "
-            "name one with --text-field, or give prompt and completion"
+            "give both prompt and completion, or name the text's field with --text-field"
         )
     for key in keys:
         if not isinstance(record[key], str | None):

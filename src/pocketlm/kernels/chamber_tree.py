@@ -125,7 +125,7 @@ class ChamberTree:
         temperature: float,
         far_field: bool | None,
     ) -> tuple[Found, np.ndarray]:
-        if not (1 <= k <= MAX_FOUND and 0 < temperature <= 1e6):
+        if not (k in range(1, MAX_FOUND + 1) and 0 < temperature <= 1e6):
             raise PocketError(
                 f"k must be from 1 to {MAX_FOUND}, and the temperature above 0 and at most a million"
             )
@@ -145,7 +145,7 @@ class ChamberTree:
             biases = _numbers("biases", np.zeros(rows) if biases is None else biases, (rows,), MAX_BIAS)
         elif values is not None or biases is not None:
             raise PocketError("values and biases belong to keys: give those too")
-        shape = (rows * listing, k)
+        shape = (rows * listing, k := int(k))
         found = Found(
             np.full(shape, -1, np.int64), np.full(shape, -math.inf, np.float32), np.zeros(rows, np.int64)
         )
@@ -166,7 +166,7 @@ class ChamberTree:
                     found.scored,
                     work,
                 )
-                sizes = (self._capacity, int(self._size), rows, int(k), float(temperature))
+                sizes = (self._capacity, int(self._size), rows, k, float(temperature))
                 run_on_threads(
                     tree_kernels.walk.bind(*arrays, *sizes, inserting, listing, bool(far_field)), 1
                 )

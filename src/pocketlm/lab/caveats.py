@@ -28,6 +28,13 @@ def _about_the_text(summary: Record, finished: list[Record]) -> Iterator[str]:
     for name, reference in summary["references"].items():
         if means and (min(means) >= reference if summary["lower_is_better"] else max(means) <= reference):
             yield f"No arm beats {name} ({reference:.4g}); the ranking may change with a larger budget."
+    at_chance = {
+        run["arm"]
+        for run in finished
+        if run["scores"].get("perplexity", 0) > 0.99 * run["settings"]["vocab_size"]
+    }
+    if at_chance:
+        yield f"Runs of {'; '.join(sorted(at_chance))} are no better than chance: check the learning rate."
     if (epochs := max((run["result"]["epochs"] for run in finished), default=0)) > _MANY_EPOCHS:
         yield f"Runs made up to {epochs:.0f} passes over the data, so overfitting may decide the ranking."
 
@@ -42,6 +49,9 @@ def _about_fairness(summary: Record, plan: Record, finished: list[Record]) -> It
         yield f"Arms differ {sizes:.2f}-fold in parameters, which this budget does not charge for."
     if "steps" in plan["budget"] and (ratio := _ratio([arm["tokens"] for arm in arms])) > 1.02:
         yield f"Arms differ {ratio:.2f}-fold in the tokens they saw; a budget of tokens evens that."
+    for arm in plan["arms"] if plan["asked"].get("match_parameters") else ():
+        if (width := arm["resolved"]["width"]) != plan["arms"][0]["resolved"]["width"]:
+            yield f"At matched parameters, {arm['name']} has width {width}."
     rates = defaultdict(list)
     for run in finished:
         rates[run["arm"]].append(run["result"]["tokens_per_second"])

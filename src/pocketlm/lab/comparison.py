@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ..config.mixers import added_mixers
 from ..config.overrides import BUDGETS
 from ..data.built_in import BUILT_IN
 from ..data.documents import Paths, as_paths
 from ..errors import PocketError
 from ..progress import Update
+from .provenance import plugin_hashes
 from .record import Experiment, Record
 from .study import with_automatic
 from .worker import Worker
@@ -36,6 +38,19 @@ def held_out_by(arms: list[Record]) -> Record:
 
 def budget_of(settings: Record) -> Record:
     return {key: settings[key] for key in BUDGETS if settings.get(key)}
+
+
+def check_plugins(experiment: Experiment) -> None:
+    """One arm must not mix runs of two versions of a mixer."""
+    loaded, added = plugin_hashes(), set(added_mixers())
+    for run in experiment.runs() if loaded else ():
+        used = added.intersection(run.get("settings", {}).get("mixer", ()))
+        for name, digest in run["provenance"]["plugins"].items():
+            if used and loaded.get(name, digest) != digest:
+                raise PocketError(
+                    f"{name} has changed since {run['arm']} ran in {experiment.path}: restore it, give the "
+                    "new mixer a file and a name of its own, or choose another --out"
+                )
 
 
 def open_plan(worker: Worker, source: Record, arms: list[Record], first: Record) -> Record:
@@ -78,7 +93,10 @@ def run_arm(
         settings = arm["settings"] | {"seed": arm["settings"].get("seed", 0) + replicate}
         run = worker.run(settings, split, folder if keep_model else None, advance)
         if run["status"] != "finished":
-            log.warning("%s %s with seed %d: %s", arm["name"], run["status"], run["seed"], run["error"])
+            where = " (its result.json has the traceback)" * bool(run.get("traceback"))
+            log.warning(
+                "%s %s with seed %d: %s%s", arm["name"], run["status"], run["seed"], run["error"], where
+            )
         return run
 
     return experiment.run_once(arm["name"], replicate, train)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config.mixers import added_mixers
 from ..config.overrides import MODEL_KEYS, build_run, run_settings
 from ..config.training import RunConfig, TrainingConfig
 from ..data.batches import token_stream
@@ -60,6 +61,25 @@ def _common(arms: list[Record]) -> Record:
         for key, value in arms[0].items()
         if key in keys and all(key in arm and arm[key] == value for arm in arms)
     }
+
+
+@torch.no_grad()
+def _check_causal(model: Backbone) -> None:
+    """A new mixer that sees one token ahead would win every comparison. Untrained, it may not show."""
+    config, device = model.config, model.norm.weight.device
+    added = [name for name in config.mixer if name in added_mixers()]
+    if not added or config.pooling != "none" or config.context < 2:
+        return
+    features, same = config.input_features, (config.context + 1) // 2
+    inputs = (
+        torch.randn(2, config.context, features)
+        if features
+        else torch.randint(config.vocab_size, (2, config.context))
+    )
+    inputs[1, :same] = inputs[0, :same]
+    first, second = model.eval()(inputs.to(device))[0][:, :same]
+    if (first - second).abs().max() > 0.02 * first.std():
+        raise PocketError(f"outputs depend on later tokens, so {added[0]} is not causal: mend it")
 
 
 def _model_bytes(model: Backbone) -> int:
@@ -125,6 +145,7 @@ class Problem(ABC):
                 trainer.rehearse
             )  # it copies the weights and the optimiser, so they count too
             curve, train_loss = self._train(trainer, settings)
+            _check_causal(trainer.model)
             scores = self._scores(trainer, settings, split)
             threads = torch.get_num_threads()
         value = next(iter(scores.values()))

@@ -26,6 +26,10 @@ def _digest(paths: list[Path]) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()[:12]
 
 
+def plugin_hashes() -> dict[str, str]:
+    return {path.name: _digest([path]) for path in loaded_plugins}
+
+
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -36,7 +40,7 @@ def processor() -> str:
 def provenance() -> dict[str, Any]:
     return _git_state() | {
         "code": _digest(sorted(Path(__file__).parents[1].rglob("*.py"))),
-        "plugins": {path.name: _digest([path]) for path in loaded_plugins},
+        "plugins": plugin_hashes(),
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in ("pocketlm", "torch", "numba")},
         "machine": f"{processor()}, {platform.system()}",

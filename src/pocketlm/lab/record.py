@@ -12,7 +12,7 @@ from typing import Any
 
 from ..config.overrides import read_settings
 from ..errors import PocketError
-from ..formats.files import damaged, json_bytes, parse_record, read_bytes, write_atomically
+from ..formats.files import json_bytes, parse_record, read_bytes, write_atomically
 from .header import Header
 
 HEADER, PLAN, RESULT = "experiment.toml", "plan.json", "result.json"
@@ -54,7 +54,10 @@ def read_sealed(path: Path, kind: str) -> Record:
     whole = parse_record(read_bytes(path), path, f"pocketlm {kind}", VERSION)
     record = {key: value for key, value in whole.items() if key not in ("format", "format_version", "crc32")}
     if whole.get("crc32") != _checksum(record):
-        raise damaged(path, "it was changed after it was written")
+        remedy = (
+            "delete its folder to run it again" if path.name == RESULT else "start again in another folder"
+        )
+        raise PocketError(f"{path} was changed after it was written: restore it, or {remedy}")
     return record
 
 

@@ -146,7 +146,11 @@ class Search:
     def try_change(self, changes: Record, description: str, advance: Advance) -> Record:
         with ExitStack() as locks:
             with self._lock("proposing"):
-                given = changed(incumbent(self._decided())["given"], changes)
+                given = incumbent(self._decided())["given"]
+                if changes.get("optimizer", before := given.get("optimizer", "muon")) != before:
+                    # They were tuned for the other optimiser.
+                    given = {key: given[key] for key in given if key not in ("learning_rate", "weight_decay")}
+                given = changed(given, changes)
                 stray = {
                     key: value for key, value in flattened(changes).items() if key not in {*given, "preset"}
                 }

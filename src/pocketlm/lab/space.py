@@ -16,7 +16,7 @@ from .importance import importance
 from .record import Record
 from .study import spelled
 
-_RANDOM_TRIALS, _FEWEST_TO_EXPLAIN = 8, 4
+_RANDOM_TRIALS, _FEWEST_TO_EXPLAIN = 8, 10
 _RANGE_KEYS = {"low", "high", "log", "step", "relative"}
 Space = dict[str, Any]  # for each setting, a list of values or a range
 

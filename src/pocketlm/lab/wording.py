@@ -26,9 +26,14 @@ def assignments(settings: Record) -> str:
 def protocol(summary: Record) -> str:
     ((unit, amount),) = summary["budget"].items()
     budget = f"{amount:g} s" if unit == "time" else f"{amount:,} {unit}"
-    text = "text that the search never saw" if summary["split"] == "test" else "validation text"
-    where = "fresh examples" if summary["overlap"] is None else text
+    where = (
+        "fresh examples"
+        if summary["overlap"] is None
+        else f"{summary['split'].replace('valid', 'validation')} text"
+    )
+    done = min((len(arm["values"]) for arm in summary["arms"]), default=0)
     seeds = "one seed" if summary["seeds"] == 1 else f"mean of {summary['seeds']} seeds"
+    seeds = seeds if done >= summary["seeds"] else f"with {done} of {summary['seeds']} seeds done"
     direction = "lower" if summary["lower_is_better"] else "higher"
     return f"{metric_name(summary).capitalize()} on {where} after {budget}, {seeds}; {direction} is better."
 
@@ -84,7 +89,7 @@ def trial_rows(summary: Record) -> list[dict[str, str]]:
         {
             "Trial": str(trial["number"]),
             "Score": figure(trial["value"]),
-            "Best": figure(trial["best"]),
+            "Best, on fresh seeds": figure(trial["best"]),
             "Decision": trial["decision"],
             "Change": "; ".join(
                 filter(None, (trial["description"], assignments(trial["changes"]), trial["error"]))
@@ -95,7 +100,10 @@ def trial_rows(summary: Record) -> list[dict[str, str]]:
 
 
 def _named(summary: Record, verdict: str) -> list[str]:
-    return [arm["name"] for arm in summary["arms"] if arm["verdict"] == verdict]
+    def fate(arm: Record) -> str:
+        return "failed" if arm["errors"] and arm["verdict"] == "inconclusive" else arm["verdict"]
+
+    return [arm["name"] for arm in summary["arms"] if fate(arm) == verdict]
 
 
 def outcome(summary: Record) -> str:
@@ -113,6 +121,7 @@ def answer(summary: Record) -> str:
         ("better", "Better than"),
         ("worse", "Worse than"),
         ("inconclusive", "Not told apart from"),
+        ("failed", "Failed, so not compared with"),
     ):
         if names := _named(summary, verdict):
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""

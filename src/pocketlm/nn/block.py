@@ -70,6 +70,8 @@ class Block(nn.Module):
             update, state = unmerged(self.mixer, normed, layout)
         else:
             update, state = self.mixer(normed, state, layout)
+        if update.shape != normed.shape:
+            raise ValueError(f"a mixer returned shape {list(update.shape)} for {list(normed.shape)}")
         if self.feed_forward is not None:
             summed, normed = self.feed_forward_norm(summed, update)
             update = self.feed_forward(normed)

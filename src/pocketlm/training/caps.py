@@ -18,6 +18,7 @@ class Caps:
         self._trie, self._source, self._device = trie, run.training.predecessors, device
         self._cap = np.cumsum(trie.node_end == trie.depth, dtype=np.int32)  # of a node that is one, from 1
         self.states = torch.zeros(int(self._cap[-1]) + 1, run.model.width)  # row 0 stands for no cap
+        self._pending: list[tuple[np.ndarray, Tensor]] = []
         leaves = np.arange(len(trie.leaf_length))
         paths = np.concatenate(
             [
@@ -62,13 +63,18 @@ class Caps:
         """Each window's own predecessor, with no averaging."""
         return self.states[self._before[offsets], None].to(self._device)
 
-    def update(self, nodes: np.ndarray, slots: np.ndarray, hidden: Tensor) -> None:
-        """A cap that stands in several slots takes their mean."""
+    def record(self, nodes: np.ndarray, slots: np.ndarray, hidden: Tensor) -> None:
+        self._pending.append((self._cap[nodes], hidden.detach().flatten(0, 1)[slots].float().cpu()))
+
+    def update(self) -> None:
+        """Once a step, so that slices see the same table. A cap recorded several times takes the mean."""
+        if not self._pending:
+            return
+        (recorded, outputs), self._pending = zip(*self._pending, strict=True), []
         caps, inverse, copies = map(
-            torch.from_numpy, np.unique(self._cap[nodes], return_inverse=True, return_counts=True)
+            torch.from_numpy, np.unique(np.concatenate(recorded), return_inverse=True, return_counts=True)
         )
-        outputs = hidden.detach().flatten(0, 1)[slots].float().cpu()
-        means = (
-            outputs.new_zeros(len(caps), outputs.shape[1]).index_add_(0, inverse, outputs) / copies[:, None]
+        sums = self.states.new_zeros(len(caps), self.states.shape[1]).index_add_(
+            0, inverse, torch.cat(outputs)
         )
-        self.states[caps] = self.states[caps].lerp(means, 1 - _KEPT)
+        self.states[caps] = self.states[caps].lerp(sums / copies[:, None], 1 - _KEPT)

@@ -235,7 +235,7 @@ class Planner:
     def settings(self, tokenizer: Tokenizer, text_limit: int | None, text: TrainingText) -> dict[str, Any]:
         """The given settings and the automatic ones. Sizes that follow from the width are left to do so."""
         if not (lengths := text.record_lengths):
-            return self._settings(tokenizer, text_limit, text.tokens)
+            return self.for_stream(tokenizer, text_limit, text.tokens)
         context = self._given.get("context", min(_LONGEST_RECORD, 32 * math.ceil(max(lengths) / 32)))
         typical = (
             {"batch_size": 16}
@@ -243,9 +243,9 @@ class Planner:
             | {"context": min(context, max(1, text.tokens // len(lengths) - 1))}
         )
         planner = Planner(typical, self._documents, self._speed, self._fine_tuning)
-        return planner._settings(tokenizer, text_limit, text.tokens) | {"context": context}
+        return planner.for_stream(tokenizer, text_limit, text.tokens) | {"context": context}
 
-    def _settings(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> dict[str, Any]:
+    def for_stream(self, tokenizer: Tokenizer, text_limit: int | None, corpus_tokens: int) -> dict[str, Any]:
         size = self._size(corpus_tokens)
         settings = shaped(self._given, *size) | {"vocab_size": len(tokenizer), "text_limit": text_limit}
         rows = self._rows(size, build_run(settings).model, corpus_tokens)

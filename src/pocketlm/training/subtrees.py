@@ -100,7 +100,7 @@ class Subtrees(Objective):
             carried = self._caps.for_nodes(edge) if offsets is None else self._caps.for_windows(offsets)
         hidden, _ = model.hidden(batch.rows.tokens, None, layout, carried)
         if self._caps and high == trie.depth:
-            self._caps.update(nodes[real[:, -1], -1], batch.rows.slots[real[:, -1], -1], hidden)
+            self._caps.record(nodes[real[:, -1], -1], batch.rows.slots[real[:, -1], -1], hidden)
         return weighted_loss(model, hidden, batch, weights)
 
     def losses(self, model: Backbone, position: Position, progress: float) -> Iterator[Tensor]:
@@ -119,4 +119,6 @@ class Subtrees(Objective):
             if start < end:
                 yield self._slice_loss(model, leaves[start:end], counts[start:end], low, high)
                 if progress >= 1:
-                    return  # a rehearsal needs only one
+                    break  # a rehearsal needs only one
+        if self._caps:
+            self._caps.update()

@@ -32,7 +32,7 @@ class TrainingText:
     def check(self, run: RunConfig) -> None:
         if self._records and (run.training.schedule != "windows" or run.training.compile):
             raise PocketError(
-                "prompt and completion records take neither a schedule nor compile: leave it out"
+                "prompt and completion records need schedule=windows and compile=false: set those"
             )
         if not self._records and run.model.context > self.tokens:
             raise PocketError(f"the text has {self.tokens} tokens: lower context from {run.model.context}")
