@@ -218,16 +218,12 @@ class H4Block(nn.Module):
     def __init__(self, width, heads, size, hidden):
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
-        self.qkv, self.out = (
-            nn.Linear(width, heads * (8 + size), False),
-            nn.Linear(heads * size, width, False),
-        )
+        self.qkv = nn.Linear(width, heads * (8 + size), False)
+        self.out = nn.Linear(heads * size, width, False)
         self.up, self.down = nn.Linear(width, hidden, False), nn.Linear(hidden, width, False)
         self.nudge = nn.Parameter(torch.eye(4) + 0.01 * torch.randn(heads, 4, 4))
-        self.bonus, self.log_temperature = (
-            nn.Parameter(torch.zeros(heads, 16, 1)),
-            nn.Parameter(torch.ones(heads, 1, 1)),
-        )
+        self.bonus = nn.Parameter(torch.zeros(heads, 16, 1))
+        self.log_temperature = nn.Parameter(torch.ones(heads, 1, 1))
         self.roots, self.size = functional.normalize(torch.randn(4, 4), dim=0), size
         self.bits = (torch.arange(16) >> torch.arange(4)[:, None] & 1).float()
 

@@ -38,10 +38,8 @@ def of_a_model(folder, text, count):
     for start in range(0, count, length):
         model.engine.score([tokens[start : start + length + 1]])
         columns.append(points[0, :, :length].copy())
-    joined, logs = (
-        np.concatenate(columns, 1).astype(float),
-        model.engine.builder.stored.tensors[f"{name}.log_temperature"],
-    )
+    joined = np.concatenate(columns, 1).astype(float)
+    logs = model.engine.builder.stored.tensors[f"{name}.log_temperature"]
     return joined[KEY:BIAS].T, joined[:KEY].T, joined[BIAS], float(temperatures(logs)[0])
 
 

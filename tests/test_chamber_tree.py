@@ -11,10 +11,8 @@ KINDS = ["uniform", "clustered", "repeated", "sorted", "nearly equal"]
 
 
 def keys_of(kind, count, random):
-    noise, centres = (
-        random.normal(size=(count, 4)),
-        random.normal(size=(40, 4))[random.integers(40, size=count)],
-    )
+    noise = random.normal(size=(count, 4))
+    centres = random.normal(size=(40, 4))[random.integers(40, size=count)]
     angles = np.linspace(0, 3, count)
     along_a_curve = np.stack([np.cos(angles), np.sin(angles), angles, angles**2], 1)
     choices = (noise, centres + 0.02 * noise, centres, along_a_curve, 1 + 1e-7 * noise)
@@ -61,10 +59,8 @@ def test_the_keys_scored_barely_grow_with_the_tree(kind):
 def test_attention_with_the_far_field_is_close_to_dense(kind, temperature):
     random, tree = np.random.default_rng(0), ChamberTree(19)
     keys, queries = keys_of(kind, 6000, random), unit(random.normal(size=(100, 4)))
-    values, biases = (
-        np.tanh(keys @ random.normal(size=(4, 19))) + 0.3 * random.normal(size=(6000, 19)),
-        keys[:, 1],
-    )
+    values = np.tanh(keys @ random.normal(size=(4, 19))) + 0.3 * random.normal(size=(6000, 19))
+    biases = keys[:, 1]
     for part in (slice(1000), slice(1000, None)):
         tree.insert(keys[part], values[part], biases[part])
     dense = softmax(temperature * queries @ keys.T + biases, 1) @ values

@@ -118,10 +118,8 @@ def test_another_comparison_cannot_take_over_a_folder(compared):
 
 def test_a_killed_comparison_resumes_without_repeating_a_run(tmp_path):
     (tmp_path / "text.txt").write_text("some words and more words. " * 300)
-    out, flags = (
-        tmp_path / "lab",
-        ("--vary", "width=16,32", "--steps", 100, "--seeds", 3, "--set", "batch_size=1"),
-    )
+    out = tmp_path / "lab"
+    flags = ("--vary", "width=16,32", "--steps", 100, "--seeds", 3, "--set", "batch_size=1")
     arguments = ("compare", tmp_path, "--out", out, "--context", 16, *flags)
     with subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL) as process:
         while not (before := {path: path.read_bytes() for path in out.glob("runs/[!.]*/*")}):

@@ -48,10 +48,8 @@ def test_golden_positions_and_their_fibonacci_extension():
 
 @torch.no_grad()
 def test_the_mixer_follows_its_formula():
-    mixer, x = (
-        random_model(mixer="h4", mixer_settings={"h4": {"heads": 1}}).blocks[0].mixer,
-        torch.randn(9, 40),
-    )
+    mixer = random_model(mixer="h4", mixer_settings={"h4": {"heads": 1}}).blocks[0].mixer
+    x = torch.randn(9, 40)
     q, k, v = mixer.qkv(x).split([4, 4, 40], 1)
     q, k = normalize(normalize(q) @ mixer.nudge[0]), normalize(k)
     sides = torch.sigmoid(3 * k @ mixer.roots.T)

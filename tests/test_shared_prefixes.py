@@ -82,10 +82,8 @@ def test_a_plugin_that_knows_nothing_of_branches_still_gets_right_answers(monkey
 
     monkeypatch.setattr(mixers, "_registry", dict(mixers._registry))
     pocketlm.register_mixer("running", RunningSum)
-    engine, windows = (
-        TorchEngine(random_model(mixer="running")),
-        [np.array([*range(60), n, 7, n]) for n in range(4)],
-    )
+    engine = TorchEngine(random_model(mixer="running"))
+    windows = [np.array([*range(60), n, 7, n]) for n in range(4)]
     torch.testing.assert_close(
         engine.score(windows, [3] * 4), [engine.score([w], [3])[0] for w in windows], atol=1e-4, rtol=0
     )

@@ -9,10 +9,10 @@ from conftest import TINY, prose
 from test_cli import command, result_of
 
 import pocketlm
-from pocketlm.lab.problems import open_problem
 from pocketlm.lab.record import Experiment
 from pocketlm.lab.search import Search
 from pocketlm.lab.space import distribution
+from pocketlm.lab.text_problem import TextProblem
 from pocketlm.lab.trials import incumbent, read_trials
 
 SPACE = {"dropout": {"low": 0.0, "high": 0.9}, "cooldown": [0.5, 1.0]}
@@ -114,7 +114,7 @@ def test_training_search_and_test_text_are_disjoint(tmp_path, own_validation):
     for path, first in zip(paths, (0, 9000), strict=True):
         path.write_text("".join(f"{line}\n" for line in range(first, first + 9000)))
     source = {"data": paths[:1], "valid": paths[1:] * own_validation, "test": True}
-    problem = open_problem(
+    problem = TextProblem(
         source | {"valid_fraction": None, "split": "spread", "text_field": "text", "encoding": None},
         1,
         "cpu",
@@ -146,10 +146,8 @@ def test_from_a_poor_start_to_a_config_that_train_takes(tmp_path):
     assert "A crawl" in next(out.glob("report/experiments/*.html")).read_text()
 
     pocketlm.train(text, tmp_path / "model", config=result["config"])
-    used, best = (
-        pocketlm.inspect(tmp_path / "model")["run"]["settings"],
-        tomllib.loads((out / "best.toml").read_text()),
-    )
+    used = pocketlm.inspect(tmp_path / "model")["run"]["settings"]
+    best = tomllib.loads((out / "best.toml").read_text())
     assert all(
         used[key] == best[key] == result["settings"][key] for key in ("learning_rate", "optimizer", "steps")
     )

@@ -156,10 +156,8 @@ def test_cutting_ancestor_gradients_keeps_the_loss_and_loses_more_and_more():
 
 @pytest.mark.parametrize("predecessors", ["mass", "occurrence"])
 def test_slicing_changes_nothing_with_an_injection(predecessors):
-    model, trie = (
-        random_model(mixer="attention", vocab_size=4, width=8, injection="slot"),
-        build_trie(STREAM, 4),
-    )
+    model = random_model(mixer="attention", vocab_size=4, width=8, injection="slot")
+    trie = build_trie(STREAM, 4)
     whole, sliced = (
         whole_pass(model, trie, predecessors=predecessors, slice_positions=size) for size in (4096, 16)
     )

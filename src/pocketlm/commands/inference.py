@@ -23,10 +23,8 @@ def eval(
     progress: bool = False,
 ) -> dict[str, Any]:
     """Rolling bits per byte, loss, perplexity and accuracy over all the documents."""
-    loaded, documents = (
-        load(model, threads=threads, device=device, stepping=stepping, context=context, search=search),
-        read_documents(data, text_field, encoding),
-    )
+    loaded = load(model, threads=threads, device=device, stepping=stepping, context=context, search=search)
+    documents = read_documents(data, text_field, encoding)
     with progress_bar("Scoring", progress) as update:
         likelihood = loaded.likelihood(documents, lambda share: update(share, ""), fixed_window)
     return likelihood.summary() | {"backend": loaded.engine.name}

@@ -69,11 +69,9 @@ class RunConfig(Settings):
     def checked(self) -> Self:
         """Refuse trie settings that would do nothing, or not what they say."""
         model, training = self.model, self.training
-        on_trie, by_subtree, injected = (
-            training.schedule != "windows",
-            training.schedule == "subtrees",
-            model.injection != "none",
-        )
+        on_trie = training.schedule != "windows"
+        by_subtree = training.schedule == "subtrees"
+        injected = model.injection != "none"
         attention = model.mixer_settings.get("attention", {}).get("mixer_dim")
         tuned = [
             key for key in _OF_SUBTREES if getattr(training, key) != TrainingConfig.model_fields[key].default

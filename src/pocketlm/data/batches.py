@@ -22,10 +22,8 @@ class Shuffled:
     def __getitem__(self, index: int) -> int:
         epoch, place = divmod(index, self._count)
         if epoch != self._epoch:
-            self._epoch, self._order = (
-                epoch,
-                np.random.default_rng([self._seed, epoch]).permutation(self._count),
-            )
+            self._epoch = epoch
+            self._order = np.random.default_rng([self._seed, epoch]).permutation(self._count)
         return int(self._order[place])
 
 

@@ -164,8 +164,7 @@ def _radix_nodes(
 
 def build_trie(stream: np.ndarray, depth: int, boundary: int | None = None) -> Trie:
     """No window reads past a `boundary` token, though one may start with it or have it as its last target."""
-    if not 1 <= depth <= MAX_DEPTH:
-        raise PocketError(f"a trie is at most {MAX_DEPTH} deep: lower context from {depth}")
+    assert 1 <= depth <= MAX_DEPTH
     if not 2 <= len(stream) <= MAX_TOKENS:
         raise PocketError(f"a trie takes 2 to {MAX_TOKENS:,} tokens, not {len(stream):,}: set text_limit")
     lengths = _window_lengths(stream, depth, boundary)

@@ -68,10 +68,8 @@ def _h4_readings(stored: StoredModel, layers: dict[str, np.ndarray], top_k: int)
         _preserved(gaussian[:400], uniform[:250], roots),
     )
     for name, points in layers.items():
-        roots, heats = (
-            stored.tensors[f"{name}.roots"],
-            temperatures(stored.tensors[f"{name}.log_temperature"]),
-        )
+        roots = stored.tensors[f"{name}.roots"]
+        heats = temperatures(stored.tensors[f"{name}.log_temperature"])
         yield "chamber entropy", _entropy(points[:, KEY:BIAS].mT, roots), _entropy(uniform, roots)
         shape = _shape_of(stored.tensors[f"{name}.nudge"] - np.eye(4))
         yield from zip(("600-cell alignment", "nudge rank"), shape, shape_by_chance, strict=True)

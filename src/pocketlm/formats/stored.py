@@ -43,10 +43,8 @@ def with_mixer_settings(stored: StoredModel, mixer: str, **changes: Any) -> Stor
 
 
 def with_context(stored: StoredModel, context: int) -> StoredModel:
-    config, tensors = (
-        ModelConfig.parse(stored.config.model_dump() | {"context": context}),
-        dict(stored.tensors),
-    )
+    config = ModelConfig.parse(stored.config.model_dump() | {"context": context})
+    tensors = dict(stored.tensors)
     if context > stored.config.context and not config.stretches:
         raise PocketError(
             f"{stored.path} has {config.added_positions} positions for {stored.config.context} tokens: "

@@ -36,10 +36,8 @@ def _generations(layout: Layout) -> tuple[list[_Batch], Tensor, Tensor]:
     parent, children, real = _flat_forest(layout)
     begins = (parent < 0) | (children[parent] > 1)
     starts, chain = np.flatnonzero(begins), np.cumsum(begins) - 1
-    lengths, above = (
-        np.diff(starts, append=len(parent)),
-        np.where(parent[starts] < 0, -1, chain[parent[starts]]),
-    )
+    lengths = np.diff(starts, append=len(parent))
+    above = np.where(parent[starts] < 0, -1, chain[parent[starts]])
     place, number = np.zeros(len(parent), np.int64), np.zeros(len(starts), np.int64)
     batches: list[_Batch] = []
     chosen, tokens, chains, before = np.flatnonzero((above < 0) & real[starts]), 0, 0, 0

@@ -52,10 +52,8 @@ class AddNorm(Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         summed = torch.empty_like(update, dtype=torch.float32)
-        out, scales = (
-            torch.empty_like(update, dtype=_product_dtype(summed)),
-            summed.new_empty(*update.shape[:-1], 2),
-        )
+        out = torch.empty_like(update, dtype=_product_dtype(summed))
+        scales = summed.new_empty(*update.shape[:-1], 2)
         ctx.drop = (dropout, int(torch.randint(2**31, ())) if dropout else 0)
         ctx.update_dtype, ctx.out_dtype, ctx.has_stream = update.dtype, out.dtype, stream is not None
         launch(

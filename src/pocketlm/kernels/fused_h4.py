@@ -31,11 +31,9 @@ class AttendOnSphere(Function):
     def backward(ctx: Any, d_out: Tensor) -> Any:
         *inputs, nudge, bonus, roots = ctx.saved_tensors
         (qkv, points, *_), (batch, _, heads, *_) = inputs, ctx.sizes
-        d_qkv, d_points, d_temperature = (
-            torch.empty_like(qkv),
-            torch.zeros_like(points),
-            points.new_zeros(batch, heads),
-        )
+        d_qkv = torch.empty_like(qkv)
+        d_points = torch.zeros_like(points)
+        d_temperature = points.new_zeros(batch, heads)
         scratch = thread_scratch(ctx.scratch_size)
         launch(
             h4.attend_backward,

@@ -63,10 +63,8 @@ def memory(
     if layout.branches:
         return forked(partial(memory, erases=erases), layout, qk, v, gates)
     batch, time, heads, _ = gates.shape
-    shape, gates = (
-        (batch, heads, qk.shape[2] // (2 * heads), v.shape[2] // heads),
-        _gated_by(layout, widened(gates)),
-    )
+    shape = (batch, heads, qk.shape[2] // (2 * heads), v.shape[2] // heads)
+    gates = _gated_by(layout, widened(gates))
     state = gates.new_zeros(shape) if state is None else state.to(gates.dtype)
     expected = (batch, time, 2 * heads * shape[2]), (batch, time, heads * shape[3]), 3, shape
     require((qk.shape, v.shape, gates.shape[3], state.shape) == expected, "the inputs and the state")

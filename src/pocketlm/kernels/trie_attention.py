@@ -20,11 +20,9 @@ def attend(
         assert layout.edge is not None and past is None
         _, cut_keys, cut_values = heads.split(cut_qkv)
         same = (layout.edge[:, :, None] == layout.edge[:, None])[:, None]
-        keys, values, mask = (
-            torch.cat([keys, cut_keys], 2),
-            torch.cat([values, cut_values], 2),
-            torch.cat([mask & same, mask & ~same], 3),
-        )
+        keys = torch.cat([keys, cut_keys], 2)
+        values = torch.cat([values, cut_values], 2)
+        mask = torch.cat([mask & same, mask & ~same], 3)
     if past is not None:
         keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
     if heads.keys != heads.queries:

@@ -41,10 +41,8 @@ def _about_the_text(summary: Record, finished: list[Record]) -> Iterator[str]:
 
 def _about_fairness(summary: Record, plan: Record, finished: list[Record]) -> Iterator[str]:
     arms = [arm for arm in summary["arms"] if arm["mean"] is not None]
-    sizes, limit = (
-        _ratio([arm["parameters"] for arm in arms]),
-        1.02 if plan["asked"].get("match_parameters") else _UNEVEN,
-    )
+    sizes = _ratio([arm["parameters"] for arm in arms])
+    limit = 1.02 if plan["asked"].get("match_parameters") else _UNEVEN
     if sizes > limit and plan["kind"] == "comparison" and "time" not in plan["budget"]:
         yield f"Arms differ {sizes:.2f}-fold in parameters, which this budget does not charge for."
     if "steps" in plan["budget"] and (ratio := _ratio([arm["tokens"] for arm in arms])) > 1.02:

@@ -31,6 +31,8 @@ def default_space(start: Record) -> Space:
         "token_dropout": {"low": 0.0, "high": 0.15, "step": 0.05},
         "cooldown": {"low": 0.4, "high": 1.0, "step": 0.1},
     }
+    if start["schedule"] != "windows":
+        del space["token_dropout"]
     if not start["steps"]:
         space["batch_size"] = {
             "low": -(-start["batch_size"] // 2),

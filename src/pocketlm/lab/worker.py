@@ -126,9 +126,10 @@ def serve() -> None:
 
     logging.getLogger("pocketlm").addHandler(Forward())
     logging.getLogger("pocketlm").setLevel(logging.INFO)
-    from .problems import open_problem
+    from .task_problem import TaskProblem
+    from .text_problem import TextProblem
 
-    problem = None
+    problem: Any = None
     with suppress(EOFError):
         mixers, (source, threads, device) = pickle.load(sys.stdin.buffer)
         while True:
@@ -137,7 +138,8 @@ def serve() -> None:
                 if problem is None:
                     for name, entry in pickle.loads(mixers).items():
                         register_mixer(name, entry.module, entry.settings, branches=entry.branches)
-                    problem = open_problem(source, threads, device, lambda share: reply("progress", share))
+                    kind = TaskProblem if source.get("task") else TextProblem
+                    problem = kind(source, threads, device, lambda share: reply("progress", share))
                 reply("result", getattr(problem, method)(*arguments))
             except PocketError as error:
                 reply("error", error)

@@ -44,14 +44,10 @@ def attention(builder: Builder, name: str, settings: H4Settings, x: np.ndarray) 
 
     dense_length = min(context, {"auto": DENSE_LENGTH, "tree": 0, "dense": context}[settings.search])
     # Reading the values is most of the work, so a packed model keeps them in bfloat16.
-    floats, dtype = (
-        heads * dense_length * padded(size, LANES),
-        np.uint16 if builder.stored.packed else np.float32,
-    )
-    values, mixed = (
-        builder.allocate(floats + PANEL, dtype=dtype),
-        builder.shared("mixed", CHUNK, heads * size),
-    )
+    floats = heads * dense_length * padded(size, LANES)
+    dtype = np.uint16 if builder.stored.packed else np.float32
+    values = builder.allocate(floats + PANEL, dtype=dtype)
+    mixed = builder.shared("mixed", CHUNK, heads * size)
     inputs, sizes = (qkv, points, temperatures(logs)), (ROWS, heads, size, pitch, dense_length)
     scratch = builder.scratch(BLOCK * (1 + h4.pitch_for(dense_length)))
     builder.program.add(h4.attend_cached, *inputs, values, builder.position, mixed, *scratch, *sizes)

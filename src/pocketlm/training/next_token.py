@@ -18,11 +18,9 @@ _SHORT_ROW = 128
 
 class NextToken(Objective):
     def __init__(self, stream: np.ndarray, end_of_text: int, run: RunConfig, device: torch.device) -> None:
-        self._windows, self._end_of_text, self._device = (
-            Windows(stream, run.training.seed),
-            end_of_text,
-            device,
-        )
+        self._windows = Windows(stream, run.training.seed)
+        self._end_of_text = end_of_text
+        self._device = device
         self._config, self._context = run.training, run.model.context
         self.step_tokens = run.training.batch_size * self._context
         self.epoch_tokens = len(self._windows)

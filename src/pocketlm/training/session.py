@@ -103,10 +103,8 @@ class Session:
         self._folder.write_record(status=status, **self._identity)
 
     def _validate(self) -> dict[str, float]:
-        position, scores = (
-            self._trainer.position,
-            self._valid.likelihood(TorchEngine(self._trainer.model)).summary(),
-        )
+        position = self._trainer.position
+        scores = self._valid.likelihood(TorchEngine(self._trainer.model)).summary()
         if not math.isfinite(scores["loss"]):
             raise DivergedError(
                 f"the validation loss became {scores['loss']} at step {position.steps}; lower learning_rate"
@@ -123,12 +121,10 @@ class Session:
 
     def _train(self, shown: bool) -> None:
         trainer, saved_at, losses = self._trainer, time.monotonic(), []
-        before, smoothed, validated_at, validation_cost = (
-            trainer.progress(),
-            None,
-            trainer.position.seconds,
-            0.0,
-        )
+        before = trainer.progress()
+        smoothed = None
+        validated_at = trainer.position.seconds
+        validation_cost = 0.0
         with _deferred_stop() as stop, progress_bar("Training", shown, before) as update:
             for position in trainer.steps():
                 progress, rate = trainer.progress(), position.tokens / position.seconds

@@ -34,10 +34,8 @@ def units(trie: Trie, partition_depth: int) -> np.ndarray:
     found = []
     for depth in range(1, partition_depth + 1):
         starts = np.flatnonzero(trie.leaf_shared < depth)
-        stops, deepest = (
-            np.append(starts[1:], len(trie.leaf_shared)),
-            depth if depth < partition_depth else trie.depth,
-        )
+        stops = np.append(starts[1:], len(trie.leaf_shared))
+        deepest = depth if depth < partition_depth else trie.depth
         table = np.stack(np.broadcast_arrays(starts, stops, depth, deepest), 1)
         found.append(table[np.maximum.reduceat(trie.leaf_length, starts) > depth])
     return np.concatenate(found)
@@ -58,10 +56,8 @@ class Subtrees(Objective):
 
     def _emphasis(self, nodes: np.ndarray) -> np.ndarray:
         """What each event weighs, where plain counts give each 1."""
-        mass, at_end = (
-            self._trie.node_mass[nodes].astype(float),
-            self._trie.node_end[nodes] == np.arange(nodes.shape[1]) + 1,
-        )
+        mass = self._trie.node_mass[nodes].astype(float)
+        at_end = self._trie.node_end[nodes] == np.arange(nodes.shape[1]) + 1
         entropy = self._trie.node_entropy[nodes] * at_end / self._largest_entropy
         return (
             _NODE_WEIGHTS[self._config.node_weight](mass) / mass * (1 + self._config.entropy_weight * entropy)
@@ -71,10 +67,8 @@ class Subtrees(Objective):
         self, model: Backbone, leaves: np.ndarray, counts: np.ndarray, low: int, high: int
     ) -> Tensor:
         trie, config = self._trie, self._config
-        windows, weights = (
-            trie.tokens(leaves, high + 1),
-            counts[:, None] * (np.arange(high) >= low - 1) / self.step_tokens,
-        )
+        windows = trie.tokens(leaves, high + 1)
+        weights = counts[:, None] * (np.arange(high) >= low - 1) / self.step_tokens
         if not config.needs_nodes and not self._caps:
             batch = trie_batch(windows, self._device)
             return weighted_loss(

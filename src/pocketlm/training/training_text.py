@@ -10,6 +10,7 @@ from ..data.batches import token_stream
 from ..data.records import Prompted, encode_parts
 from ..data.split import sample
 from ..data.tokenizer import Tokenizer
+from ..data.trie import MAX_DEPTH
 from ..errors import PocketError
 from ..evaluation.rolling import rolling_windows
 from ..formats.trie_store import cached_trie
@@ -34,6 +35,8 @@ class TrainingText:
             raise PocketError(
                 "prompt and completion records need schedule=windows and compile=false: set those"
             )
+        if run.training.schedule != "windows" and run.model.context > MAX_DEPTH:
+            raise PocketError(f"a trie is at most {MAX_DEPTH} deep: lower context from {run.model.context}")
         if not self._records and run.model.context > self.tokens:
             raise PocketError(f"the text has {self.tokens} tokens: lower context from {run.model.context}")
 

@@ -62,11 +62,9 @@ def attend(
     """`softmax_terms` is [batch, heads, time, 2]: each query's top score and one over its total weight."""
     stride, wide, length = (heads + 2 * kv_heads) * size, round_up(size, PANEL), round_up(time, BLOCK)
     queries = scratch + team[0] * scratch_stride
-    key_panels, values, mixed = (
-        queries + length * wide,
-        queries + 2 * length * wide,
-        queries + 3 * length * wide,
-    )
+    key_panels = queries + length * wide
+    values = queries + 2 * length * wide
+    mixed = queries + 3 * length * wide
     scores, pitch = queries + _TABLES * length * wide, length + LANES
     for task in share(team, batch * heads):
         index, head = task // heads, task % heads
@@ -141,10 +139,8 @@ def attend_backward(
         transpose(keys, wide, key_panels, time, size)
         clear(d_keys, 2 * table)
         for head in range(kv_head * group, (kv_head + 1) * group):
-            out_start, stats = (
-                (index * time * heads + head) * size,
-                softmax_terms + 2 * (index * heads + head) * time,
-            )
+            out_start = (index * time * heads + head) * size
+            stats = softmax_terms + 2 * (index * heads + head) * time
             gather_rows(qkv + (start + head * size), stride, queries, wide, time, size, scale)
             gather_rows(d_out + out_start, heads * size, d_mixed, wide, time, size, 1.0)
             low = 0

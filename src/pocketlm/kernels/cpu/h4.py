@@ -79,11 +79,9 @@ def attend(
     values = mixed + BLOCK * wide
     for task in share(team, batch * heads):
         index, head = task // heads, task % heads
-        points, ends, terms = (
-            all_points + task * ROWS * pitch,
-            end + index * time,
-            softmax_terms + 2 * task * time,
-        )
+        points = all_points + task * ROWS * pitch
+        ends = end + index * time
+        terms = softmax_terms + 2 * task * time
         gather_rows(
             qkv + (index * time * stride + 8 * heads + head * size), stride, values, wide, time, size, 1.0
         )

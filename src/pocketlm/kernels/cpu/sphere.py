@@ -157,11 +157,9 @@ def place_backward(
     raw = scratch + team[0] * scratch_stride
     for task in share(team, batch * heads):
         head, source = task % heads, qk + (task // heads * time * stride + 4 * (task % heads))
-        nudge, sums, incoming = (
-            nudges + 16 * head,
-            d_weights + task * 32 * LANES,
-            d_points + task * ROWS * pitch,
-        )
+        nudge = nudges + 16 * head
+        sums = d_weights + task * 32 * LANES
+        incoming = d_points + task * ROWS * pitch
 
         _copy_four(source, (stride, 1), raw, (1, pitch), time)
         for at in range(0, time, LANES):
