@@ -83,7 +83,7 @@ def one_pass(texts, _folder):
         ours, steps = trainer_on(partial(Subtrees, trie), settings | {"schedule": "subtrees"})
         peers = [
             trainer_on(partial(NextToken, stream, 256), settings | {"batch_size": n // depth})
-            for n in (2048, 4096, 8192)
+            for n in (4096, 8192, 12288)
         ]
         for _ in units(trie, 1):
             next(steps)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pocketlm.kernels import ops, portable
 from pocketlm.kernels.layout import Layout
+from pocketlm.kernels.merging import merged
 from pocketlm.kernels.portable import Heads
 from pocketlm.kernels.portable_h4 import Geometry
 
@@ -153,3 +154,13 @@ def test_attend_on_sphere(dtype, seed, time, heads, size, sharpness):
         sharpness * torch.rand(heads),
     ]
     agree(lambda x, *w: ops.attend_on_sphere(x, Geometry(*w, roots), layout, None), [qkv], weights, dtype)
+
+
+@dtypes
+@given(seed=seeds, depth=st.sampled_from([1, 15, 16, 17, 64, 65]), heads=head_shapes)
+def test_attend_on_a_trie(dtype, seed, depth, heads):
+    torch.manual_seed(seed)
+    windows = torch.tensor(sorted((torch.rand(12, depth) < 0.1).long().tolist()))
+    tokens, layout, _ = merged(windows.numpy(), 3 * depth, torch.device("cpu"))
+    qkv = torch.randn(*tokens.shape, (heads.queries + 2 * heads.keys) * heads.size)
+    agree(lambda x: ops.attend(x, heads, layout, None), [qkv], dtype=dtype)

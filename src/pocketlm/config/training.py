@@ -44,7 +44,7 @@ class TrainingConfig(Settings):
     # Training on a trie as deep as the context.
     schedule: Literal["windows", "subtrees", "fresh"] = "windows"
     partition_depth: Annotated[int, Field(ge=0)] = 1
-    slice_positions: Annotated[int, Field(ge=16, le=2**20)] = 4096
+    slice_positions: Annotated[int, Field(ge=16, le=2**20)] = 12_288
     node_weight: Literal["mass", "sqrt", "log", "uniform"] = "mass"
     entropy_weight: NonNegativeFloat = 0.0
     ancestor_gradient: Literal["exact", "truncated", "none"] = "exact"

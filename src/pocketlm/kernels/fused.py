@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .cpu import activations, attention, conv, loss, norm, quantise, rotary
+from .cpu import activations, attention, conv, loss, norm, path_attention, quantise, rotary
 from .cpu.kernel import Kernel, padded
 from .cpu.launch import openmp_of, run_on_threads
 from .portable import Heads
@@ -178,6 +178,32 @@ class Attend(Function):
             d_out.contiguous(),
             d_qkv,
             *thread_scratch(ctx.scratch_size),
+            *ctx.sizes,
+        )
+        return d_qkv, None, None
+
+
+class AttendOnPaths(Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, heads: Heads, depth: Tensor) -> Tensor:
+        out = qkv.new_empty(*depth.shape, heads.queries * heads.size)
+        ctx.sizes, ctx.scratch_size = (
+            (*depth.shape, heads.queries, heads.size),
+            path_attention.scratch_size(heads.size),
+        )
+        launch(path_attention.attend, qkv, depth, out, *thread_scratch(ctx.scratch_size), *ctx.sizes)
+        ctx.save_for_backward(qkv, depth)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        d_qkv, scratch = torch.empty_like(ctx.saved_tensors[0]), thread_scratch(ctx.scratch_size)
+        launch(
+            path_attention.attend_backward,
+            *ctx.saved_tensors,
+            d_out.contiguous(),
+            d_qkv,
+            *scratch,
             *ctx.sizes,
         )
         return d_qkv, None, None

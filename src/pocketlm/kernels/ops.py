@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from . import fused, fused_h4, portable, portable_h4
+from .cpu.path_attention import DEEPEST
 from .layout import Layout
 from .portable import Heads, KeyValues
 
+_SHORT_ROW = 16  # up to here, following each token's path beats multiplying blocks
 _allow_fused = ContextVar("allow_fused", default=True)
 
 
@@ -102,6 +104,9 @@ def attend(qkv: Tensor, heads: Heads, layout: Layout, past: KeyValues | None) ->
     """Softmax attention of each token over its ancestors."""
     require(qkv.shape[:-1] == layout.end.shape, "the input and its layout")
     if past is None and fuses(qkv):
+        shallow = int(layout.depth.max()) < DEEPEST if layout.branches else qkv.shape[1] <= _SHORT_ROW
+        if shallow and heads.keys == heads.queries:
+            return fused.AttendOnPaths.apply(qkv.contiguous(), heads, layout.depth.contiguous())
         return fused.Attend.apply(qkv.contiguous(), heads, layout.end.contiguous())
     return portable.attend(qkv, heads, layout, past)
 

@@ -10,7 +10,7 @@ from ..config.training import RunConfig
 from ..data.trie import NO_TOKEN, Trie
 from ..nn import Backbone
 from .loop import Objective, Position
-from .trie_batches import trie_batch, weighted_loss
+from .trie_batches import row_length, trie_batch, weighted_loss
 
 # The size settles where the halves of a sample disagree on one step in five.
 _GROWTH, _SHRINKAGE, _LARGEST = 1.02, 0.995, 16
@@ -23,6 +23,7 @@ def _gradient(model: Backbone) -> Tensor:
 class FreshSamples(Objective):
     def __init__(self, trie: Trie, run: RunConfig, device: torch.device) -> None:
         self._trie, self._config, self._device = trie, run.training, device
+        self._row = row_length(run, device)
         self._multiple, self.epoch_tokens = torch.ones(()), trie.events  # of batch_size
 
     def state(self) -> dict[str, Tensor]:
@@ -38,7 +39,7 @@ class FreshSamples(Objective):
         ]
         self.step_tokens, sums = sum(int((windows[:, 1:] != NO_TOKEN).sum()) for windows in halves), []
         for windows in halves:
-            batch = trie_batch(windows, self._device)
+            batch = trie_batch(windows, self._row, self._device)
             hidden, _ = model.hidden(batch.rows.tokens, None, batch.rows.layout)
             yield weighted_loss(model, hidden, batch, np.full((1, 1), 1 / self.step_tokens))
             sums.append(_gradient(model))

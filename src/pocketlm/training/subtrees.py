@@ -14,7 +14,7 @@ from ..data.trie import NO_TOKEN, Trie
 from ..nn import Backbone
 from .caps import Caps
 from .loop import Objective, Position
-from .trie_batches import trie_batch, weighted_loss
+from .trie_batches import row_length, trie_batch, weighted_loss
 
 _NODE_WEIGHTS: dict[str, Callable[..., np.ndarray]] = {
     "mass": np.asarray,
@@ -46,6 +46,7 @@ class Subtrees(Objective):
 
     def __init__(self, trie: Trie, run: RunConfig, device: torch.device, boundary: int | None = None) -> None:
         self._trie, self._config, self._device = trie, run.training, device
+        self._row = row_length(run, device)
         self._units = units(trie, run.training.partition_depth)
         self._order = Shuffled(len(self._units), run.training.seed)
         self._largest_entropy, self.epoch_tokens = math.log(run.model.vocab_size), trie.events
@@ -70,7 +71,7 @@ class Subtrees(Objective):
         windows = trie.tokens(leaves, high + 1)
         weights = counts[:, None] * (np.arange(high) >= low - 1) / self.step_tokens
         if not config.needs_nodes and not self._caps:
-            batch = trie_batch(windows, self._device)
+            batch = trie_batch(windows, self._row, self._device)
             return weighted_loss(
                 model, model.hidden(batch.rows.tokens, None, batch.rows.layout)[0], batch, weights
             )
@@ -82,7 +83,7 @@ class Subtrees(Objective):
                 (trie.leaf_bounds[leaves] - np.cumsum(counts) + counts)[each] + np.arange(len(each))
             ]
             windows, nodes, weights = windows[each], nodes[each], (weights / counts[:, None])[each]
-        batch = trie_batch(windows, self._device, merge=offsets is None)
+        batch = trie_batch(windows, self._row if offsets is None else None, self._device)
         real, edge = batch.targets != NO_TOKEN, np.zeros(batch.rows.tokens.shape, np.int64)
         edge.ravel()[batch.rows.slots[real]] = nodes[real]
         layout = batch.rows.layout

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.training import RunConfig
 from ..data.trie import NO_TOKEN
 from ..kernels.merging import Rows, merged, side_by_side
 from ..nn import Backbone
 from ..nn.picking import picked_losses
 
-_ROW = 96  # tokens: attention costs more in longer rows, and repeated ancestors in shorter ones
+# Each row repeats its first window's ancestors, so long ones waste less, unless they cost their square.
+_SHORT_ROW, _LONG_ROW = 96, 512
 
 
 class TrieBatch(NamedTuple):
@@ -19,10 +21,23 @@ class TrieBatch(NamedTuple):
     targets: np.ndarray  # [windows, depth]; NO_TOKEN past a window's end
 
 
-def trie_batch(windows: np.ndarray, device: torch.device, merge: bool = True) -> TrieBatch:
-    """`windows` are sorted, hold a last target each, and are padded with NO_TOKEN."""
+def row_length(run: RunConfig, device: torch.device) -> int:
+    """Only the CPU's plain attention kernel follows paths; the others score all pairs in a row."""
+    model, training = run.model, run.training
+    attention = model.mixer_settings.get("attention", {})
+    fused = (
+        device.type == "cpu"
+        and training.kernels == "auto"
+        and attention.get("heads") == attention.get("kv_heads")
+    )
+    plain = training.ancestor_gradient == "exact" and model.injection != "slot" and "h4" not in model.mixer
+    return _LONG_ROW if fused and plain else max(_SHORT_ROW, 4 * model.context)
+
+
+def trie_batch(windows: np.ndarray, row: int | None, device: torch.device) -> TrieBatch:
+    """`windows` are sorted, hold a last target each, and end in NO_TOKEN. No `row` length, no merging."""
     inputs = np.where(windows[:, 1:] == NO_TOKEN, NO_TOKEN, windows[:, :-1])
-    rows = merged(inputs, max(_ROW, 4 * inputs.shape[1]), device) if merge else side_by_side(inputs, device)
+    rows = merged(inputs, row, device) if row else side_by_side(inputs, device)
     return TrieBatch(rows, windows[:, 1:])
 
 
