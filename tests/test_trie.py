@@ -213,10 +213,11 @@ def test_a_node_receives_the_weighted_mean_of_the_caps_before_it(source, power):
 @torch.no_grad()
 def test_evaluation_carries_the_state_of_the_window_before(injection):
     model, tokens = random_model(mixer="attention", context=5, injection=injection), torch.arange(16)
+    model.injection.fill.fill_(0.5)
     carried, layout = None, Layout.plain(1, 5, CPU)
     for block in tokens[:-1].view(3, 1, 5):
         hidden, _ = model.hidden(block, None, layout, carried)
-        carried = hidden[:, -1:]
+        carried = 0.5 * hidden[:, -1:]
     expected = cross_entropy(model.project(hidden)[0], tokens[-5:], reduction="none").numpy()
     (carrying, _), (alone, _) = TorchEngine(model).score([tokens.numpy(), tokens[-6:].numpy()], [5, 5])
     assert carrying == pytest.approx(expected, abs=1e-4)

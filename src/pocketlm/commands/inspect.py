@@ -43,7 +43,7 @@ def inspect(model: str | os.PathLike[str], text: Paths | None = None) -> dict[st
     """
     stored = read_model(model)
     tensors = {name: list(stored.tensors[name].shape) for name in sorted(stored.parameter_names())}
-    fixed = {name for name in tensors if name.endswith(".roots")}
+    fixed = {name for name in tensors if name.endswith((".roots", "injection.fill"))}
     fixed |= set() if stored.config.added_positions == "learned" else {"positions"}
     record, run = stored.path / RUN_RECORD, None
     if not stored.packed and record.exists():

@@ -60,7 +60,8 @@ class TorchEngine:
             blocks = [earlier[row][: len(earlier[row]) - back][-context:] for row in chosen]
             rows = side_by_side(padded_matrix(blocks), self._device)
             hidden, _ = self._model.hidden(rows.tokens, None, rows.layout, carried[chosen])
-            carried[chosen, 0] = hidden[range(len(blocks)), [len(block) - 1 for block in blocks]].to(carried)
+            ends = hidden[range(len(blocks)), [len(block) - 1 for block in blocks]]
+            carried[chosen, 0] = ends.to(carried) * self._model.get_buffer("injection.fill")
         return carried
 
     def _score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores:

@@ -10,11 +10,14 @@ from ..kernels.layout import Layout
 
 
 class Injection(nn.Module):
+    fill: Tensor  # how far the caps' running means had risen from zero; evaluation scales its states to match
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.kind, self.scale = config.injection, config.injection_scale
         rows = {"learned": config.width, "slot": 2 * config.width}.get(self.kind)
         self.weight = nn.Parameter(torch.zeros(rows, config.width)) if rows else None
+        self.register_buffer("fill", torch.ones(1))
 
     def forward(self, embedded: Tensor, carried: Tensor | None, layout: Layout) -> tuple[Tensor, Layout]:
         """`carried` has a vector for each token, or one for each row. Without edges, a row is one edge."""

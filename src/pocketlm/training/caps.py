@@ -8,7 +8,7 @@ from torch import Tensor
 from ..config.training import RunConfig
 from ..data.trie import Trie
 
-_KEPT = 0.9  # of a cap's state, each time that it is computed
+KEPT = 0.9  # of a cap's state, each time that it is computed
 _CODES = 4093
 _LEAVES_AT_ONCE = 2**16
 
@@ -77,4 +77,4 @@ class Caps:
         sums = self.states.new_zeros(len(caps), self.states.shape[1]).index_add_(
             0, inverse, torch.cat(outputs)
         )
-        self.states[caps] = self.states[caps].lerp(sums / copies[:, None], 1 - _KEPT)
+        self.states[caps] = self.states[caps].lerp(sums / copies[:, None], 1 - KEPT)

@@ -12,7 +12,7 @@ from ..config.training import RunConfig
 from ..data.batches import Shuffled
 from ..data.trie import NO_TOKEN, Trie
 from ..nn import Backbone
-from .caps import Caps
+from .caps import KEPT, Caps
 from .loop import Objective, Position
 from .trie_batches import row_length, trie_batch, weighted_loss
 
@@ -117,3 +117,4 @@ class Subtrees(Objective):
                     break  # a rehearsal needs only one
         if self._caps:
             self._caps.update()
+            model.get_buffer("injection.fill").fill_(1 - KEPT ** (position.steps // len(self._units)))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..config.training import RunConfig
 from ..data.trie import NO_TOKEN
+from ..kernels import ops
 from ..kernels.merging import Rows, merged, side_by_side
 from ..nn import Backbone
-from ..nn.picking import picked_losses
 
 # Each row repeats its first window's ancestors, so long ones waste less, unless they cost their square.
 _SHORT_ROW, _LONG_ROW = 96, 512
@@ -42,10 +42,22 @@ def trie_batch(windows: np.ndarray, row: int | None, device: torch.device) -> Tr
 
 
 def weighted_loss(model: Backbone, hidden: Tensor, batch: TrieBatch, weights: np.ndarray) -> Tensor:
-    """The sum of the targets' losses times their weights. Each position and target is computed once."""
-    counted = ((batch.targets != NO_TOKEN) & (weights > 0)).T
+    """The sum of the targets' losses times their weights.
+
+    A position's whole weight goes to one of its targets. The others' losses differ from that by logits alone.
+    """
+    logits, counted = model.project(hidden).flatten(0, 1), ((batch.targets != NO_TOKEN) & (weights > 0)).T
     slots, targets = batch.rows.slots.T[counted], batch.targets.T[counted]
     distinct = np.flatnonzero(np.diff(slots, prepend=-1) | np.diff(targets, prepend=-1))
-    losses, _ = picked_losses(model, hidden, slots[distinct], targets[distinct])
-    summed = np.add.reduceat(np.broadcast_to(weights, counted.T.shape).T[counted], distinct)
-    return (losses * torch.from_numpy(summed).to(losses)).sum()
+    weights = np.add.reduceat(np.broadcast_to(weights, counted.T.shape).T[counted], distinct)
+    slots, targets, chosen = slots[distinct], targets[distinct], np.full(len(logits), -1)
+    chosen[slots] = targets
+    losses = ops.cross_entropy(logits, torch.from_numpy(chosen).to(logits.device))
+
+    other = targets != chosen[slots]
+    owed = np.bincount(slots[other], weights[other])
+    forks = np.flatnonzero(owed)
+    cells = np.append(forks, slots[other]) * logits.shape[1] + np.append(chosen[forks], targets[other])
+    picked = logits.flatten().index_select(0, torch.from_numpy(cells).to(logits.device))
+    factors = np.concatenate([np.bincount(slots, weights, len(logits)), owed[forks], -weights[other]])
+    return (torch.cat([losses, picked.to(losses)]) * torch.from_numpy(factors).to(losses)).sum()
