@@ -45,9 +45,11 @@ class _Level(NamedTuple):
 
 def _level(grams: np.ndarray, counts: np.ndarray, length: int) -> _Level:
     discounts = _discounts(counts) if length > 1 else _PLAIN_DISCOUNTS
-    histories, owner = np.unique(grams // _SYMBOLS, return_inverse=True)
-    taken, totals = discounts[np.minimum(counts, 3) - 1], np.bincount(owner, counts)
-    return _Level(grams, (counts - taken) / totals[owner], histories, np.bincount(owner, taken) / totals)
+    histories, taken = grams // _SYMBOLS, discounts[np.minimum(counts, 3) - 1]
+    starts = np.flatnonzero(np.diff(histories, prepend=-1))
+    totals = np.add.reduceat(counts, starts)
+    kept = (counts - taken) / np.repeat(totals, np.diff(starts, append=len(grams)))
+    return _Level(grams, kept, histories[starts], np.add.reduceat(taken, starts) / totals)
 
 
 class KneserNey:

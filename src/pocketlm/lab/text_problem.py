@@ -1,6 +1,7 @@
 """Runs on a text: its splits, its tokenizers, its automatic settings and its floor."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -106,18 +107,13 @@ class TextProblem(Problem):
     def yardsticks(self, settings: Record) -> Record:
         run, tokenizer = self._config(settings), self._tokenizer(settings)
         seen = sample(self._train_text, run.training.text_limit)
-        floor = KneserNey(sample(seen, _FLOOR_CHARACTERS), tokenizer)
-        splits = {
-            split: {
-                "references": {
-                    "Kneser-Ney": self._rolling(split, tokenizer, run.model.context)
-                    .likelihood(floor)
-                    .bits_per_byte
-                },
-                "overlap": overlap(self._train_text, documents),
-            }
-            for split, documents in self._held_out.items()
-        }
+        with ThreadPoolExecutor(1) as pool:  # NumPy lets go of the interpreter
+            shares = pool.map(functools.partial(overlap, self._train_text), self._held_out.values())
+            floor = KneserNey(sample(seen, _FLOOR_CHARACTERS), tokenizer)
+        splits = {}
+        for split, share in zip(self._held_out, shares, strict=True):
+            likelihood = self._rolling(split, tokenizer, run.model.context, 0).likelihood(floor)
+            splits[split] = {"references": {"Kneser-Ney": likelihood.bits_per_byte}, "overlap": share}
         return {"metric": "bits_per_byte", "curve": "bits per byte on a part of the validation text"} | splits
 
     def _config(self, settings: Record) -> RunConfig:

@@ -25,6 +25,7 @@ from .vector import (
     maximum,
     splat,
     store,
+    total,
     where_less,
 )
 
@@ -34,11 +35,13 @@ FAN, LEAF = 16, 32  # children of a node, and keys of a leaf
 # A node's rows: each child's box and top bias; its number, negative for a leaf, and how full it is; and its
 # summary, which weighs each key by e^bias.
 LOW, HIGH, TOP, CHILD, FILL, MASS, KEY_SUM = (FAN * row for row in (0, 4, 8, 9, 10, 11, 12))
-NODE_FLOATS = 16 * FAN
+# Then a plane that lies above each child's biases: bias <= slope . key + level.
+SLOPE, LEVEL, NODE_FLOATS = 16 * FAN, 20 * FAN, 21 * FAN
 # A leaf's rows, after the keys' four. Equal keys share a column, and their values are summed in the first's.
 BIAS, POSITION, COPIES, LEAF_FLOATS = (LEAF * row for row in (4, 5, 6, 7))
-# At the array's start: three counts, and how far below the top bound searches reach, to guide prefetching.
-KEYS, NODES, LEAVES, REACH = range(4)
+# At the array's start: three counts; whether any bias is not zero; and how far below the top bound the last
+# search reached, to guide prefetching.
+KEYS, NODES, LEAVES, BIASED, REACH = range(5)
 INSERT_FLOATS = 2 * MAX_DEPTH + 4 * LEAF  # of scratch
 Tree: TypeAlias = Any  # pointers to the counts, nodes, leaves, next equal keys, values and value sums; width
 
@@ -111,7 +114,8 @@ def _empty(tree: Tree, node: int, lane: int) -> None:
     entry = tree[1] + (node * NODE_FLOATS + lane)
     for axis in range(4):
         entry[LOW + axis * FAN], entry[HIGH + axis * FAN], entry[KEY_SUM + axis * FAN] = 9, -9, 0
-    entry[TOP], entry[CHILD], entry[FILL], entry[MASS] = MASKED, 0, 0, 0
+        entry[SLOPE + axis * FAN] = 0
+    entry[TOP], entry[LEVEL], entry[CHILD], entry[FILL], entry[MASS] = MASKED, MASKED, 0, 0, 0
     clear(tree[5] + (node * FAN + lane) * tree[6], tree[6])
 
 
@@ -143,6 +147,41 @@ def _widen(entry: Pointer, low: Four, high: Four, bias: float) -> None:
 
 
 @inline
+def _lift_over(entry: Pointer, key: Four, bias: float) -> None:
+    entry[LEVEL] = max(entry[LEVEL], bias - dot_four(column(entry + SLOPE, FAN), key))
+
+
+@helper
+def _fit_leaf(entry: Pointer, leaf: Pointer, fill: int, left: Pointer) -> None:
+    """Least squares, one axis at a time. Any slope gives a true bound, so a rough one will do."""
+    copy_scaled(leaf + BIAS, left, fill, 1.0)
+    for turn in range(16):
+        row, mean, along, spread = leaf + turn % 4 * LEAF, 0.0, 0.0, 1e-10
+        for item in range(fill):
+            mean += row[item] / fill
+        for item in range(fill):
+            along, spread = along + (row[item] - mean) * left[item], spread + (row[item] - mean) ** 2
+        entry[SLOPE + turn % 4 * FAN] += along / spread
+        for item in range(fill):
+            left[item] -= along / spread * (row[item] - mean)
+    for item in range(fill):
+        _lift_over(entry, column(leaf + item, LEAF), leaf[BIAS + item])
+
+
+@helper
+def _fit_node(entry: Pointer, cell: Pointer, fill: int) -> None:
+    """The children's mean slope, lifted over each one's plane at the worst corner of its box."""
+    for row in range(0, 4 * FAN, FAN):
+        entry[SLOPE + row] = total(load(cell + (SLOPE + row), fill)) / min(fill, LANES)
+    for item in range(fill):
+        level = cell[LEVEL + item]
+        for row in range(item, 4 * FAN, FAN):
+            tilt = cell[SLOPE + row] - entry[SLOPE + row - item]
+            level += max(tilt * cell[LOW + row], tilt * cell[HIGH + row])
+        entry[LEVEL] = max(entry[LEVEL], level)
+
+
+@inline
 def _summarise(
     tree: Tree, node: int, lane: int, mass: float, keys: Four, values: Pointer, scale: float
 ) -> None:
@@ -157,11 +196,17 @@ def _summarise(
 
 
 @helper
-def _describe(tree: Tree, node: int, lane: int, child: int, fill: int) -> None:
+def _describe(tree: Tree, node: int, lane: int, child: int, fill: int, work: Pointer) -> None:
     """Make a node's entry say what the child now holds."""
     entry, wide, one = tree[1] + (node * NODE_FLOATS + lane), tree[6], np.float32(1)
     _empty(tree, node, lane)
     entry[CHILD], entry[FILL] = child, fill
+    if not tree[0][BIASED]:
+        entry[LEVEL] = 0
+    elif child < 0:
+        _fit_leaf(entry, leaf_at(tree, child), fill, work)
+    else:
+        _fit_node(entry, tree[1] + child * NODE_FLOATS, fill)
     for part in range(fill):
         if child < 0:
             item = leaf_at(tree, child) + part
@@ -273,8 +318,8 @@ def _split_upwards(tree: Tree, path: Pointer, depth: int, work: Pointer) -> None
         if depth == 0:  # a chamber stays one child of the root, and grows a level
             node, lane = _new_node(tree), 0
             nodes[CHILD + above_lane], fill[0] = node, 1
-        _describe(tree, node, lane, child, staying)
-        _describe(tree, node, int(fill[0]), sibling, (LEAF if child < 0 else FAN) - staying)
+        _describe(tree, node, lane, child, staying, work)
+        _describe(tree, node, int(fill[0]), sibling, (LEAF if child < 0 else FAN) - staying, work)
         fill[0] += 1
         if fill[0] < FAN:
             return
@@ -287,17 +332,19 @@ def insert(tree: Tree, key: Four, bias: float, roots: Pointer, work: Pointer) ->
     counts, nodes, _, following, values, _, wide = tree
     position = int(counts[KEYS])
     if position == 0:
-        counts[NODES] = counts[LEAVES] = 0
+        counts[NODES] = counts[LEAVES] = counts[BIASED] = 0
         _new_node(tree)
         for lane in range(FAN):
             nodes[CHILD + lane] = _new_leaf(tree)
     counts[KEYS] += 1
+    counts[BIASED] = max(counts[BIASED], abs(bias))
     path, work, value = work, work + MAX_DEPTH, values + position * wide
     node, lane, depth, weight = 0, chamber_of(key, roots), 0, math.exp(bias)
     while True:
         entry, path[depth] = nodes + (node * NODE_FLOATS + lane), node * FAN + lane
         child = int(entry[CHILD])
         _widen(entry, key, key, bias)
+        _lift_over(entry, key, bias)
         _summarise(tree, node, lane, np.float32(1), key, value, weight)
         if child < 0:
             break

@@ -10,10 +10,11 @@ import numpy as np
 
 from .kernel import helper, inline, padded, round_up
 from .rows import MASKED, add_into, clear, copy_scaled
-from .sphere import Four, dot_four, load_four, scaled
+from .sphere import Four, dot_four, load_four, plus_scaled, scaled
 from .target import LANES
 from .tree import (
     BIAS,
+    BIASED,
     CHILD,
     COPIES,
     FAN,
@@ -22,11 +23,13 @@ from .tree import (
     KEY_SUM,
     LEAF,
     LEAVES,
+    LEVEL,
     MASS,
     MAX_DEPTH,
     NODE_FLOATS,
     POSITION,
     REACH,
+    SLOPE,
     TOP,
     Tree,
     best_lane,
@@ -49,6 +52,7 @@ from .vector import (
     prefetch,
     shifted_in,
     splat,
+    sqrt,
     store,
     total,
     where_less,
@@ -83,9 +87,26 @@ def _keep(best: Pointer, found: Pointer, count: int, score: float, position: flo
 
 
 @inline
-def _bound_children(cell: Pointer, query: Four, slope: float, line: Pointer) -> None:
+def _bounds(tree: Tree, cell: Pointer, at: int, query: Four, slope: float) -> Vector:
+    """No key below each child scores more.
+
+    Near the best keys the bias rises as fast as the product falls, so its top is far too generous. With its
+    plane instead, the score is that of a query tilted by the plane's slope.
+    """
+    flat = squared_gaps(cell, at, query) * slope + load(cell + (TOP + at), LANES)
+    if not tree[0][BIASED]:
+        return flat
+    tilted = plus_scaled(load_four(cell + (SLOPE + at), FAN, LANES), query, slope * np.float32(-2))
+    length = sqrt(dot_four(tilted, tilted) + 1e-20)
+    # The factor is a little over one, to cover rounding.
+    product = length * (1.000_002 - 0.5 * squared_gaps(cell, at, scaled(tilted, 1 / length)))
+    return minimum(flat, product + slope * np.float32(1.999_998) + load(cell + (LEVEL + at), LANES))
+
+
+@inline
+def _bound_children(tree: Tree, cell: Pointer, query: Four, slope: float, line: Pointer) -> None:
     for at in range(0, FAN, LANES):
-        store(line + at, squared_gaps(cell, at, query) * slope + load(cell + (TOP + at), LANES), LANES)
+        store(line + at, _bounds(tree, cell, at, query, slope), LANES)
 
 
 @inline
@@ -95,7 +116,7 @@ def _fetch_around(tree: Tree, query: Four, slope: float, floor: float, queue: Po
     while first < last:
         cell = tree[1] + int(queue[first]) * NODE_FLOATS
         first += 1
-        _bound_children(cell, query, slope, line)
+        _bound_children(tree, cell, query, slope, line)
         for at in range(0, FAN, LANES):
             lanes = lanes_above(load(line + at, LANES), floor)
             while lanes and last < LEAF:
@@ -131,7 +152,7 @@ def search(tree: Tree, query: Four, temperature: float, count: int, roots: Point
     scores, path = bounds + _STACK, bounds + (_STACK + LEAF)
     for at in range(0, count, LANES):
         store(best + at, splat(NOTHING), LANES)
-    _bound_children(nodes, query, slope, bounds)
+    _bound_children(tree, nodes, query, slope, bounds)
     top = best_lane(bounds)[1]
     if counts[LEAVES] > _CACHED_LEAVES:
         _fetch_around(tree, query, slope, top - np.float32(1.1) * counts[REACH], scores, bounds + FAN)
@@ -146,7 +167,7 @@ def search(tree: Tree, query: Four, temperature: float, count: int, roots: Point
         if child > 0:
             depth += 1
             path[depth], cell, line = child, nodes + child * NODE_FLOATS, line + FAN
-            _bound_children(cell, query, slope, line)
+            _bound_children(tree, cell, query, slope, line)
             if not scored:
                 lane = nearest_child(cell, query, scores)
                 continue
@@ -199,12 +220,12 @@ def _centroids(cell: Pointer, at: int) -> tuple[Vector, Four]:
 
 
 @inline
-def _diffuse_peak(root: Pointer, query: Four, temperature: float, line: Pointer) -> Any:
+def _diffuse_peak(tree: Tree, query: Four, temperature: float, line: Pointer) -> Any:
     """A bound on all scores if even that is a negligible part of the total weight, and otherwise NOTHING."""
-    _bound_children(root, query, np.float32(-0.5) * temperature, line)
+    _bound_children(tree, tree[1], query, np.float32(-0.5) * temperature, line)
     peak, least = best_lane(line)[1], np.float32(0)
     for at in range(0, FAN, LANES):
-        held, centre = _centroids(root, at)
+        held, centre = _centroids(tree[1], at)
         least += total(held * exp((dot_four(centre, query) - 1) * temperature - peak))
     return peak if least * NEGLIGIBLE > 1 else np.float32(NOTHING)
 
@@ -226,7 +247,7 @@ def attend(
     summary. Each of the rest counts as one key at its centroid, which weighs no more than its keys do.
     """
     wide, slope = tree[6], np.float32(-0.5) * temperature
-    peak, floor = _diffuse_peak(tree[1], query, temperature, work), np.float32(np.inf)
+    peak, floor = _diffuse_peak(tree, query, temperature, work), np.float32(np.inf)
     if peak <= np.float32(NOTHING) or not far_field:
         search(tree, query, temperature, count, roots, work)
         # The same score may round another way below.
@@ -251,7 +272,7 @@ def attend(
             nearest = squared_gaps(cell, at, query) * slope
             blur = minimum((1 - dot_four(centre, centre)) * (temperature * (temperature + 4) / 6), 1)
             need = where_less(
-                nearest + load(cell + (TOP + at), LANES), floor, held * exp(nearest - peak) * blur, np.inf
+                _bounds(tree, cell, at, query, slope), floor, held * exp(nearest - peak) * blur, np.inf
             )
             limit = min(tolerance * least, np.float32(3e38))
             opening |= lanes_above(need, limit) << at
