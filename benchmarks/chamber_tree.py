@@ -95,11 +95,11 @@ def main():
     arguments = parser.parse_args()
     print_machine()
     print_header("Keys", "Count", "Recall", "Keys scored", "ChamberTree, µs", "cKDTree, µs", "Ratio")
-    for kind in [*arguments.kinds, *["a model's"] * bool(arguments.model)]:
-        own = kind == "a model's"
-        whole = (
-            of_a_model(*arguments.model, 2**20) if own else synthetic(kind, 2**20, np.random.default_rng(0))
-        )
+    cases = {kind: synthetic(kind, 2**20, np.random.default_rng(0)) for kind in arguments.kinds}
+    if arguments.model:
+        keys, queries, biases, temperature = own = of_a_model(*arguments.model, 2**20)
+        cases |= {"a model's": (keys, queries, 0 * biases, temperature), "the same, with its biases": own}
+    for kind, whole in cases.items():
         for count in (2**10, 2**12, 2**16, 2**20):
             print_row(
                 kind,
