@@ -9,6 +9,7 @@ ROOT = Path(pocketlm.__file__).parent
 LAYERS = [
     "cli",
     "commands",
+    "retrieval",
     "model",
     "lab",
     "tasks",
@@ -21,7 +22,7 @@ LAYERS = [
     "data",
     "config",
 ]
-LAYERS += ["progress", "threads", "text", "errors"]
+LAYERS += ["extras", "progress", "threads", "text", "errors"]
 
 
 def test_imports_point_down():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pocketlm.kernels.cpu import matmul, target, ternary, tokens
+from pocketlm.kernels.cpu import int8, matmul, target, ternary, tokens
 from pocketlm.kernels.cpu.launch import run_on_threads
 
 shapes = st.tuples(
@@ -78,3 +78,22 @@ def test_sampling_follows_the_truncated_distribution(temperature, top_k, top_p):
 
 def test_temperature_zero_is_greedy():
     assert frequencies(np.array([-9, -2, -1.999, -5], np.float32), 0.0).tolist() == [0, 0, 1, 0]
+
+
+@given(st.integers(1, 70), st.integers(1, 90), st.integers(1, 70), st.booleans(), st.sampled_from([1, 2]))
+def test_int8_products_are_exact_even_at_their_largest(rows, inputs, outputs, extreme, threads):
+    random = np.random.default_rng(rows)
+    x, weight = (random.normal(size=(count, inputs)).astype(np.float32) for count in (rows, outputs))
+    if extreme:
+        x[:], weight[:] = np.sign(x[:, :1]), np.sign(weight[:, :1])
+    panels, scales = np.zeros(int8.packed_shape(outputs, inputs), np.int32), np.zeros(outputs, np.float32)
+    run_on_threads(int8.pack.bind(weight, panels, scales, outputs, inputs), threads)
+    bias, out = random.normal(size=outputs).astype(np.float32), np.zeros((rows, outputs), np.float32)
+    scratch = np.zeros((threads, int8.scratch_size(inputs)), np.float32)
+    sizes = (scratch.shape[1], rows, inputs, outputs)
+    run_on_threads(int8.linear.bind(x, panels, scales, bias, out, scratch, *sizes), threads)
+    stored = np.ascontiguousarray(panels[:, 1:].transpose(0, 2, 1)).view(np.int8)
+    rounded = stored.reshape(-1, stored.shape[2])[:outputs, :inputs] * scales[:, None].astype(float)
+    assert (np.abs(rounded - weight) <= 0.501 * scales[:, None]).all()
+    gains = np.float32(127) / np.abs(x).max(1, keepdims=True)
+    np.testing.assert_allclose(out, np.rint(x * gains) / gains @ rounded.T + bias, rtol=1e-5, atol=1e-5)

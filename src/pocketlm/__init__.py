@@ -18,36 +18,50 @@ if TYPE_CHECKING:
     from .commands.inference import generate as generate
     from .commands.inspect import inspect as inspect
     from .commands.report import report as report
+    from .commands.search import ask as ask
+    from .commands.search import eval_search as eval_search
+    from .commands.search import index as index
+    from .commands.search import search as search
     from .commands.sweep import sweep as sweep
     from .commands.sweep import trial as trial
     from .commands.task import task as task
     from .commands.train import train as train
+    from .commands.train_stage import train_stage as train_stage
     from .config.base import MixerSettings as MixerSettings
     from .config.mixers import load_plugin as load_plugin
     from .config.mixers import register_mixer as register_mixer
     from .kernels.chamber_tree import ChamberTree as ChamberTree
+    from .kernels.lattice import nearest_e8 as nearest_e8
     from .model import Model as Model
     from .model import load as load
+    from .retrieval.pipeline import Index as Index
 
 _HOMES = {
     "ChamberTree": "kernels.chamber_tree",
-    "Model": "model",
+    "Index": "retrieval.pipeline",
     "MixerSettings": "config.base",
+    "Model": "model",
+    "ask": "commands.search",
     "bench": "commands.bench",
     "compare": "commands.compare",
     "demo": "commands.demo",
     "doctor": "commands.doctor",
     "eval": "commands.inference",
+    "eval_search": "commands.search",
     "export": "commands.export",
     "generate": "commands.inference",
+    "index": "commands.search",
     "inspect": "commands.inspect",
     "load": "model",
     "load_plugin": "config.mixers",
+    "nearest_e8": "kernels.lattice",
     "register_mixer": "config.mixers",
     "report": "commands.report",
+    "search": "commands.search",
     "sweep": "commands.sweep",
     "task": "commands.task",
     "train": "commands.train",
+    "train_stage": "commands.train_stage",
     "trial": "commands.sweep",
 }
 __all__ = ["DivergedError", "PocketError"]

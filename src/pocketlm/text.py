@@ -14,8 +14,8 @@ class NotTextError(PocketError):
     """The file is binary, or in an encoding that it does not declare."""
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text, unzipped if it ends in .gz, with every line ending as a newline."""
+def read_raw(path: Path) -> bytes:
+    """A file's bytes, unzipped if it ends in .gz."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             raw = b"" if path.stat().st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES + 1)
@@ -23,11 +23,18 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             raise PocketError(
                 f"{path} holds more than {MAX_TEXT_BYTES >> 20} MiB, the limit: use a part of it"
             )
-        text = raw.decode(encoding or json.detect_encoding(raw))  # tells UTF-8, -16 and -32 apart
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise PocketError(f"{path} is not a whole gzip file: download or compress it again") from None
     except OSError as error:
         raise PocketError(f"cannot read {path}: {error.strerror}; check the path") from None
+    return raw
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file's text, with every line ending as a newline."""
+    raw = read_raw(path)
+    try:
+        text = raw.decode(encoding or json.detect_encoding(raw))  # tells UTF-8, -16 and -32 apart
     except LookupError:
         raise PocketError(f"unknown encoding {encoding!r}: try one such as cp1252 or shift_jis") from None
     except UnicodeDecodeError as error:

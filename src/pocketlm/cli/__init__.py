@@ -9,7 +9,22 @@ from typing import Annotated
 import typer
 
 from ..errors import PocketError
-from . import bench, compare, demo, doctor, evaluate, export, generate, inspect, report, sweep, task, train
+from . import (
+    bench,
+    compare,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    report,
+    search,
+    sweep,
+    task,
+    train,
+    train_stage,
+)
 
 app = typer.Typer(
     help="Train, compare and run small language models on the machine you have.",
@@ -29,6 +44,11 @@ for command in (
     sweep.sweep,
     sweep.trial,
     report.report,
+    search.index,
+    search.search,
+    search.ask,
+    search.eval_search,
+    train_stage.train_stage,
     bench.bench,
     doctor.doctor,
 ):

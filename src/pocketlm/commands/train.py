@@ -76,7 +76,7 @@ def _resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str,
     return layered(saved["settings"], changes)
 
 
-def _inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, Any]:
+def inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, Any]:
     base = model_settings(origin.config) | {"tokenizer": origin.tokenizer.kind}
     free = _FREE_ON_INIT - (set() if origin.config.stretches else {"context"})
     _refuse_changes(base, given, free, "--init keeps a model's shape and tokenizer, so leave it out")
@@ -169,7 +169,7 @@ def train(
         settings = _resumed_settings(saved, given)
     elif init is not None:
         origin = read_model(init)
-        settings = _inherited_settings(origin, given)
+        settings = inherited_settings(origin, given)
     if not has_budget(settings):
         settings = settings | {"time": DEFAULT_SECONDS}
     draft = plan.draft(settings)  # refuses bad settings before any work starts

@@ -39,6 +39,7 @@ class ModelConfig(Settings):
     input_features: Size | None = None  # continuous input instead of tokens
     head: Literal["next_token", "regression", "class", "embedding"] = "next_token"
     outputs: Size | None = None  # of any head but next_token
+    spheres: Size = 1  # an embedding is so many unit vectors side by side
     pooling: Literal["none", "last", "mean"] = "none"
 
     @model_validator(mode="after")
@@ -47,6 +48,8 @@ class ModelConfig(Settings):
             raise ValueError("set outputs for a regression, class or embedding head, and for no other")
         if self.head == "next_token" and (self.input_features or self.pooling != "none"):
             raise ValueError("a next_token head needs token input and no pooling")
+        if (self.outputs or 1) % self.spheres:
+            raise ValueError("outputs must be a multiple of spheres")
         return self
 
     @property

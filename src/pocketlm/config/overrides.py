@@ -15,7 +15,7 @@ from .training import RunConfig, TrainingConfig
 
 BUDGETS = ("time", "steps", "tokens")
 # Text fixes what goes in and comes out, and mixers' settings have keys of their own.
-_NOT_SETTABLE = {"mixer_settings", "input_features", "head", "outputs", "pooling"}
+_NOT_SETTABLE = {"mixer_settings", "input_features", "head", "outputs", "spheres", "pooling"}
 MODEL_KEYS = [key for key in ModelConfig.model_fields if key not in _NOT_SETTABLE]
 
 

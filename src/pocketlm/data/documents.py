@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from .built_in import BUILT_IN, built_in_text
 from .records import Prompted, completion_of
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Record = tuple[Any, str, int]  # the value, then "line" or "record", and its number
 
+_VERSION_CONTROL = {"CVS", "RCS", "_darcs", "_svn"}  # the others are hidden
 _MODEL_FILE = re.compile(r"(config|run)\.json|metrics\.jsonl|tokenizer\..*|.*\.safetensors")
 
 log = logging.getLogger(__name__)
@@ -59,45 +61,59 @@ def _read_source(source: Path, text_field: str, encoding: str | None) -> Iterato
     if not source.is_dir():
         yield from _read_file(source, text_field, encoding)
         return
-    for folder, subfolders, names in os.walk(source):
+    for path in files_under(source):
+        try:
+            yield from _read_file(path, text_field, encoding)
+        except NotTextError as error:
+            log.warning("Skipped: %s", error)
+
+
+def files_under(root: Path, unreadable: Callable[[OSError], None] | None = None) -> Iterator[Path]:
+    """In order, without hidden files, version control, and what pocketlm itself has written."""
+    for folder, subfolders, names in os.walk(root, onerror=unreadable):
         if {"experiment.toml", "plan.json"} <= set(names) or ".pocketlm-report" in names:
-            subfolders[:] = names[:] = []  # the lab's record of a text is not part of it
-        subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
-        if "model.safetensors" in names:  # nor is a model kept beside it
+            subfolders[:] = names[:] = []
+        subfolders[:] = sorted(name for name in subfolders if name[0] != "." and name not in _VERSION_CONTROL)
+        if "model.safetensors" in names:
             names = [name for name in names if not _MODEL_FILE.fullmatch(name)]
-        for path in (Path(folder, name) for name in sorted(names) if name[0] != "."):
-            try:
-                yield from _read_file(path, text_field, encoding) if path.is_file() else ()
-            except NotTextError as error:
-                log.warning("Skipped: %s", error)
+        paths = (Path(folder, name) for name in sorted(names) if not name.startswith((".", "index.sqlite")))
+        yield from (path for path in paths if path.is_file())
+
+
+def json_lines(path: Path, text: str) -> Iterator[Record]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield _parsed(line, f"{path}, line {number}"), "line", number
+
+
+def records_of(path: Path, text: str, text_field: str) -> Iterator[Record] | None:
+    """None if the file is plain text."""
+    name = path.name.lower().removesuffix(".gz")
+    if name.endswith(".json") and (records := _records_in_json(text, text_field)):
+        return ((record, "record", number) for number, record in enumerate(records, 1))
+    if name.endswith((".jsonl", ".ndjson")) or (
+        name.endswith(".json") and _starts_with_record(text, text_field)
+    ):
+        return json_lines(path, text)
+    return None
 
 
 def _read_file(path: Path, text_field: str, encoding: str | None) -> Iterator[str]:
-    text, name = read_text(path, encoding), path.name.lower().removesuffix(".gz")
-    if name.endswith(".json") and (records := _records_in_json(text, text_field)):
-        for number, record in enumerate(records, 1):
-            yield _document_of(record, text_field, f"{path}, record {number}")
-    elif name.endswith((".jsonl", ".ndjson")) or (
-        name.endswith(".json") and _starts_with_record(text, text_field)
-    ):
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                place = f"{path}, line {number}"
-                yield _document_of(_parsed(line, place), text_field, place)
-    else:
+    records = records_of(path, text := read_text(path, encoding), text_field)
+    if records is None:
         yield text
+    for record, kind, number in records or ():
+        yield document_of(record, text_field, f"{path}, {kind} {number}")
 
 
-def _key_of(record: Any, text_field: str) -> str | None:
+def key_of(record: Any, text_field: str) -> str | None:
     keys = list(record) if isinstance(record, dict) else []
     return text_field if text_field in keys else {key.lower(): key for key in keys}.get(text_field.lower())
 
 
 def _fields_of(record: Any, text_field: str) -> list[str]:
     """The text's key, or else those of a prompt and its completion, or else none."""
-    choices = (
-        [_key_of(record, name) for name in names] for names in ([text_field], ["prompt", "completion"])
-    )
+    choices = ([key_of(record, name) for name in names] for names in ([text_field], ["prompt", "completion"]))
     return next(([key for key in keys if key] for keys in choices if all(keys)), [])
 
 
@@ -123,7 +139,7 @@ def _parsed(line: str, place: str) -> Any:
         raise PocketError(f"{place}: not JSON ({reason}); each line must be one object") from None
 
 
-def _document_of(record: Any, text_field: str, place: str) -> str:
+def document_of(record: Any, text_field: str, place: str) -> str:
     if not isinstance(record, dict):
         raise PocketError(f'{place}: not an object; write each line as {{"{text_field}": "..."}}')
     keys = _fields_of(record, text_field)

@@ -78,7 +78,10 @@ class Backbone(nn.Module):
 
     def project(self, hidden: Tensor) -> Tensor:
         out = functional.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)
-        return functional.normalize(out, dim=-1) if self.config.head == "embedding" else out
+        if self.config.head != "embedding":
+            return out
+        points = functional.normalize(out.unflatten(-1, (self.config.spheres, -1)), dim=-1)
+        return points.flatten(-2) / self.config.spheres**0.5
 
     def _embedded(self, inputs: Tensor, seen: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor | None]:
         embedded = self.embedding(inputs).to(self.embedding.weight.dtype)

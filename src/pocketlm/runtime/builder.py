@@ -1,6 +1,5 @@
 """Turns stored weights into kernel calls. Kernels check no bounds, so every shape is checked here."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +8,17 @@ import numpy as np
 from ..formats.files import damaged
 from ..formats.stored import SCALE, StoredModel
 from ..kernels.cpu import activations, matmul, norm, quantise, ternary
-from ..kernels.cpu.kernel import padded
+from .arena import Arena
 from .program import ROWS, Program
 
 CHUNK = 256  # the most tokens in one pass
-_ALIGNMENT = 64
-_ARENA_BYTES = 2**25
+_WORTH_STARTING_THREADS = 2**26  # rows times bytes of weights, in one pass
 
 
-class Builder:
+class Builder(Arena):
     def __init__(self, stored: StoredModel, threads: int) -> None:
-        self.stored, self.config, self.threads = stored, stored.config, threads
+        super().__init__(threads)
+        self.stored, self.config = stored, stored.config
         self.program = Program()
         self.position = np.zeros(1, np.int64)  # tokens seen
         self.places = np.zeros(CHUNK, np.int64)  # the position of each token in a pass
@@ -29,17 +28,6 @@ class Builder:
         # For diagnostics: each H4 layer's queries and keys, and each ternary matrix's share of zeros.
         self.points: dict[str, np.ndarray] = {}
         self.zero_shares: dict[str, float] = {}
-        self._shared: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
-        self._arena = np.empty(0, np.uint8)
-
-    def allocate(self, *shape: int, dtype: Any = np.float32) -> np.ndarray:
-        """Aligned zeros, cut from large blocks because NumPy asks for huge pages for those."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._arena):
-            block = np.zeros(max(size, _ARENA_BYTES) + _ALIGNMENT, np.uint8)
-            self._arena = block[-block.ctypes.data % _ALIGNMENT :]
-        array, self._arena = self._arena[:size], self._arena[padded(size, _ALIGNMENT) :]
-        return array.view(dtype).reshape(shape)
 
     def state(self, *shape: int) -> np.ndarray:
         self.states.append(self.allocate(*shape))
@@ -50,21 +38,8 @@ class Builder:
         for state in (self.position, *self.states):
             state.fill(0)
 
-    def shared(self, purpose: str, *shape: int) -> np.ndarray:
-        """A buffer that every layer reuses, so that it stays in cache."""
-        if (purpose, shape) not in self._shared:
-            self._shared[purpose, shape] = self.allocate(*shape)
-        return self._shared[purpose, shape]
-
-    def scratch(self, size: int) -> tuple[np.ndarray, int]:
-        """Private floats for each thread, and the stride between them."""
-        stride = padded(size, _ALIGNMENT)
-        return self.shared("scratch", self.threads, stride), stride
-
-    def placed(self, array: np.ndarray) -> np.ndarray:
-        copy = self.allocate(*array.shape, dtype=array.dtype)
-        copy[...] = array
-        return copy
+    def threads_for(self, rows: int) -> int:
+        return self.threads if rows * self.weight_bytes > _WORTH_STARTING_THREADS else 1
 
     def tensor(self, name: str, *shape: int, dtypes: tuple[Any, ...] = (np.float32,)) -> np.ndarray:
         tensor = self.stored.tensors.get(name)

@@ -8,19 +8,18 @@ from typing import Protocol
 
 import numpy as np
 
-from ..config.mixers import imported, mixer_entry
 from ..formats.stored import StoredModel
-from ..kernels.cpu import activations, loss, tokens
+from ..kernels.cpu import loss, tokens
 from ..kernels.cpu.launch import run_on_threads
 from ..kernels.cpu.target import INTEGER_DOT
 from ..threads import ThreadGovernor, usable_threads
+from .body import add_body
 from .builder import CHUNK, Builder
 from .forks import fork_points
 from .program import ROWS, Program
 from .sampling import Sampling, Tape
 
 _WEIGHT_BYTES_A_THREAD = 2**19  # with less to read for a token, a thread costs more in barriers than it saves
-_WORTH_STARTING_THREADS = 2**26  # rows times bytes of weights, in one pass
 
 Scores = list[tuple[np.ndarray, np.ndarray]]
 
@@ -95,8 +94,7 @@ class CompiledEngine(Engine):
         super().__init__(stored, builder.position)
         self.name = f"numba/{INTEGER_DOT if config.ternary else 'float32'}"
         self.builder, self._body = builder, builder.program
-        hidden, last = self._add_body(), builder.allocate(1, config.width)
-        builder.program.add(tokens.advance, builder.position, hidden, last, ROWS, config.width)
+        hidden, last = add_body(builder, self._tape.tokens)
 
         name, bias = ("embedding", False) if config.tied else ("head", config.bias)
         head = builder.linear(name, config.width, (config.vocab_size,), bias, in_block=False)
@@ -112,44 +110,6 @@ class CompiledEngine(Engine):
         builder.program.add(loss.cross_entropy, self._logits, self._targets, *outputs)
         self._step_threads = max(1, min(builder.threads, builder.weight_bytes // _WEIGHT_BYTES_A_THREAD))
         self._governor = None if threads else ThreadGovernor(self._step_threads)
-
-    def _add_body(self) -> np.ndarray:
-        builder, config = self.builder, self.builder.config
-        table, scales = builder.matrix("embedding.weight", config.vocab_size, config.width)
-        scales = np.full(config.vocab_size, config.embedding_scale, np.float32) * (
-            1 if scales is None else scales
-        )
-        added = (
-            None
-            if config.added_positions == "none"
-            else builder.tensor("positions", config.context, config.width)
-        )
-        update = stream = builder.allocate(CHUNK, config.width)
-        sources = (self._tape.tokens, builder.position, table, scales, added)
-        builder.program.add(tokens.embed, *sources, stream, builder.places, ROWS, config.width)
-        for index, mixer in enumerate(config.layer_mixers):
-            normed = builder.add_norm(f"blocks.{index}.mixer_norm", stream, update)
-            add_mixer = imported(mixer_entry(mixer).step)
-            update = add_mixer(builder, f"blocks.{index}.mixer", config.settings_of(mixer), normed)
-            if config.feed_forward != "none":
-                normed = builder.add_norm(f"blocks.{index}.feed_forward_norm", stream, update)
-                update = self._add_feed_forward(f"blocks.{index}.feed_forward", normed)
-        return builder.add_norm("norm", stream, update)
-
-    def _add_feed_forward(self, name: str, x: np.ndarray) -> np.ndarray:
-        builder, config = self.builder, self.builder.config
-        up = builder.project(f"{name}.up", x, config.up_parts, config.bias)
-        hidden = builder.shared("hidden", CHUNK, config.hidden_width)
-        if config.feed_forward == "gelu":
-            builder.program.add(activations.gate, up, None, hidden, ROWS, config.hidden_width, True)
-        else:
-            builder.program.add(
-                getattr(activations, config.feed_forward), up, hidden, ROWS, config.hidden_width
-            )
-        return builder.project(f"{name}.down", hidden, (config.width,), config.bias)
-
-    def _threads_for(self, rows: int) -> int:
-        return self.builder.threads if rows * self.builder.weight_bytes > _WORTH_STARTING_THREADS else 1
 
     def _reset(self) -> None:
         self.builder.reset()
@@ -174,7 +134,7 @@ class CompiledEngine(Engine):
             for at in range(0, count, CHUNK):
                 rows = min(CHUNK, count - at)
                 self._targets[:rows] = targets[at : at + rows]
-                program.run(rows, self._threads_for(rows))
+                program.run(rows, builder.threads_for(rows))
                 nats[at : at + rows], hits[at : at + rows] = self._nats[:rows], self._hits[:rows]
             scores.append((nats, hits))
         return scores
@@ -189,7 +149,7 @@ class CompiledEngine(Engine):
 
     def _read(self, length: int) -> None:
         while unread := length - int(self._tape.position[0]):
-            self._body.run(min(unread, CHUNK), self._threads_for(unread))
+            self._body.run(min(unread, CHUNK), self.builder.threads_for(unread))
 
     def _extend(self, length: int, count: int, sampling: Sampling) -> None:
         step, stop, unread = self._sampler(sampling), self._tape.stop, length - int(self._tape.position[0])

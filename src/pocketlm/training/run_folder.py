@@ -27,7 +27,7 @@ class RunFolder:
     def existing_files(self) -> list[str]:
         return [name for name in _FILES if (self.path / name).exists()]
 
-    def check(self, resume: bool, overwrite: bool) -> None:
+    def check(self, resume: bool, overwrite: bool, resumable: bool = True) -> None:
         if resume and overwrite:
             raise PocketError("--resume continues a run and --overwrite replaces it: give one")
         if self.path.exists() and not self.path.is_dir():
@@ -37,9 +37,8 @@ class RunFolder:
                 f"{self.path} has no checkpoint to resume: check the path, or leave out --resume"
             )
         if (found := self.existing_files()) and not (resume or overwrite):
-            raise PocketError(
-                f"{self.path} already holds {found[0]}: choose another --out, or add --resume or --overwrite"
-            )
+            options = "--resume or --overwrite" if resumable else "--overwrite"
+            raise PocketError(f"{self.path} already holds {found[0]}: choose another --out, or add {options}")
 
     def locked(self) -> AbstractContextManager[None]:
         return held(self.path / ".lock")

@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .kernel import Kernel, Team, helper, share
+from .rows import dot
 from .target import LANES
 from .vector import FLOATS, I64, Pointer, broadcast, constant, emit_load, emit_store, multiply_add
 
@@ -131,4 +132,16 @@ def float_linear(
         weights, target = panels + first * inputs, out + (row * outputs + first)
         multiply(
             x + row * inputs, (inputs, 1), weights, (inputs * PANEL, PANEL), target, outputs, shape, False
+        )
+
+
+@Kernel
+def dot_rows(
+    team: Team, x: Pointer, query: Pointer, dots: Pointer, squares: Pointer, rows: int, width: int
+) -> None:
+    """Each row's product with the query, and with itself."""
+    for row in share(team, rows):
+        dots[row], squares[row] = (
+            dot(x + row * width, query, width),
+            dot(x + row * width, x + row * width, width),
         )

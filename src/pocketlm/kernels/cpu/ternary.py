@@ -11,18 +11,18 @@ The same product serves int8 matrices: the four fields are then the base-4 digit
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .integer_dots import NARROW, VNNI, add_dots, as_bytes, no_sums, widened
 from .kernel import Kernel, Team, helper, inline, padded, round_up, share
 from .quantise import int8_gain
-from .target import INTEGER_DOT, LANES
+from .target import LANES
 from .vector import (
     FLOATS,
     I8,
-    I16,
     I32,
     I64,
     INTS,
@@ -39,14 +39,9 @@ from .vector import (
 
 FIELDS = 4
 COLUMN_STEP = 16  # matrices are padded to a multiple of this many columns
-_BYTES, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
-_VNNI = INTEGER_DOT.endswith("vnni")
-_PAIRWISE = INTEGER_DOT in ("avx2", "avx512")
 _TILE_TOKENS = 4 if LANES == 16 else 2
 _PAIRWISE_STEPS = 32  # int16 holds 32 sums of two products of at most 3 * 127
 _PREFETCH_BYTES = 2048
-# As assembly, because LLVM refuses the intrinsic unless it recognises the CPU.
-_SDOT = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
 ROW_HEADER = 16  # floats before a quantised row: its scale and its sum
 
 
@@ -74,65 +69,26 @@ def pack_int8(values: np.ndarray) -> np.ndarray:
     return codes.reshape(-1, LANES, codes.shape[1]).transpose(0, 2, 1)
 
 
-def _lanes(
-    builder: ir.IRBuilder, vector: ir.Value, indices: range, other: ir.Value | None = None
-) -> ir.Value:
-    return builder.shuffle_vector(
-        vector, other or vector, ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
-    )
-
-
 def _field(builder: ir.IRBuilder, codes: ir.Value, field: int) -> ir.Value:
-    if _VNNI:  # its sums are wide enough to do the shift once, at the end
+    if VNNI:  # its sums are wide enough to do the shift once, at the end
         return builder.and_(codes, constant(INTS, 0x03030303 << 2 * field))
     return builder.and_(builder.lshr(codes, constant(INTS, 2 * field)), constant(INTS, 0x03030303))
 
 
-def _add_dots(builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, x: ir.Value) -> ir.Value:
-    """Add to each lane's sum the dot product of its four codes with its four activations."""
-    codes, x = builder.bitcast(codes, _BYTES), builder.bitcast(x, _BYTES)
-    if _VNNI:
-        # LLVM 22 retyped this intrinsic's operands from words to bytes, and upgrades the old form itself.
-        words = [builder.bitcast(operand, INTS) for operand in (codes, x)]
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, *words)
-    if _PAIRWISE:
-        name = "avx512.pmaddubs.w.512" if LANES == 16 else "avx2.pmadd.ub.sw"
-        return builder.add(sums, call(builder, f"llvm.x86.{name}", _SHORTS, codes, x))
-    if INTEGER_DOT == "neon-dot":
-        binding.initialize_native_asmparser()
-        halves = []
-        for start in (0, 4):
-            part = _lanes(builder, sums, range(start, start + 4))
-            operands = [_lanes(builder, operand, range(4 * start, 4 * start + 16)) for operand in (codes, x)]
-            kind = ir.FunctionType(part.type, [value.type for value in (part, *operands)])
-            halves.append(builder.asm(kind, _SDOT, "=w,0,w,w", [part, *operands], side_effect=False))
-        return _lanes(builder, halves[0], range(8), halves[1])
-    # Each 16-bit half of a lane holds two bytes: multiply the low ones and the high ones.
-    codes, x, eight = builder.bitcast(codes, _SHORTS), builder.bitcast(x, _SHORTS), constant(_SHORTS, 8)
-    low = builder.mul(builder.and_(codes, constant(_SHORTS, 3)), builder.ashr(builder.shl(x, eight), eight))
-    return builder.add(
-        sums, builder.add(low, builder.mul(builder.lshr(codes, eight), builder.ashr(x, eight)))
-    )
-
-
-def _widened(builder: ir.IRBuilder, sums: ir.Value, field: int) -> ir.Value:
-    if sums.type == INTS:
-        return builder.ashr(sums, constant(INTS, 2 * field)) if _VNNI else sums
-    pairs, sixteen = builder.bitcast(sums, INTS), constant(INTS, 16)
-    return builder.add(builder.ashr(pairs, sixteen), builder.ashr(builder.shl(pairs, sixteen), sixteen))
+def _field_sums(builder: ir.IRBuilder, sums: ir.Value, field: int) -> ir.Value:
+    return builder.ashr(sums, constant(INTS, 2 * field)) if VNNI else widened(builder, sums)
 
 
 def _tile(tokens: int, ways: int) -> Any:
     """The intrinsic for one panel and `tokens` activation rows. It writes [tokens, FIELDS, LANES] sums."""
-    narrow = not (_VNNI or INTEGER_DOT == "neon-dot")
     cells = [(token, field) for token in range(tokens) for field in range(FIELDS)]
-    zero = constant(_SHORTS if narrow else INTS, 0)
+    zero = no_sums()
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> None:
         codes, x, x_row, steps, out = values
         codes, x = builder.bitcast(codes, INTS.as_pointer()), builder.bitcast(x, I32.as_pointer())
         totals = {cell: cgutils.alloca_once_value(builder, constant(INTS, 0)) for cell in cells}
-        run = I64(_PAIRWISE_STEPS if narrow else 2**14)
+        run = I64(_PAIRWISE_STEPS if NARROW else 2**14)
         with cgutils.for_range_slice(builder, I64(0), steps, run) as (first, _):
             sums = [{cell: cgutils.alloca_once_value(builder, zero) for cell in cells} for _ in range(ways)]
             stop = call(builder, "llvm.smin.i64", I64, builder.add(first, run), steps)
@@ -149,9 +105,9 @@ def _tile(tokens: int, ways: int) -> Any:
                             builder.gep(x, [builder.add(step, builder.mul(x_row, I64(token)))])
                         )
                         operands = (_field(builder, vector, field), broadcast(builder, four))
-                        builder.store(_add_dots(builder, builder.load(slot), *operands), slot)
+                        builder.store(add_dots(builder, builder.load(slot), *operands), slot)
             for cell, slot in (item for group in sums for item in group.items()):
-                part = _widened(builder, builder.load(slot), cell[1])
+                part = _field_sums(builder, builder.load(slot), cell[1])
                 builder.store(builder.add(builder.load(totals[cell]), part), totals[cell])
         for index, cell in enumerate(cells):
             target = builder.gep(builder.bitcast(out, FLOATS.as_pointer()), [I64(index)])
@@ -166,13 +122,6 @@ _wide_tile, _token_tile = _tile(_TILE_TOKENS, 1), _tile(1, 2)
 _SUMS = _TILE_TOKENS * FIELDS * LANES
 
 
-@intrinsic
-def _as_bytes(_typing: Any, pointer: Any) -> Any:
-    return types.CPointer(types.int8)(pointer), lambda _c, builder, _s, values: builder.bitcast(
-        values[0], I8.as_pointer()
-    )
-
-
 def scratch_size(rows: int, inputs: int) -> int:
     """Floats that one thread needs."""
     return _SUMS + rows * (ROW_HEADER + padded(inputs, 64) // 4)
@@ -180,7 +129,7 @@ def scratch_size(rows: int, inputs: int) -> int:
 
 @helper
 def _quantise_row(x: Pointer, header: Pointer, inputs: int) -> None:
-    gain, target, sums = int8_gain(x, inputs), _as_bytes(header + ROW_HEADER), splat(0)
+    gain, target, sums = int8_gain(x, inputs), as_bytes(header + ROW_HEADER), splat(0)
     for at in range(0, round_up(inputs, COLUMN_STEP), LANES):
         rounded = rint(load(x + at, inputs - at) * gain)
         store(target + at, rounded, LANES)

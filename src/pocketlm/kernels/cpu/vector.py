@@ -240,6 +240,17 @@ def first_lane(_typing: Any, bits: Any) -> Any:
     )
 
 
+@intrinsic(prefer_literal=True)
+def stack_floats(_typing: Any, count: Any) -> Any:
+    """Room for a constant number of floats, which the compiler can keep in registers."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, _values: Any) -> ir.Value:
+        room = cgutils.alloca_once(builder, ir.ArrayType(FLOATS, count.literal_value // LANES))
+        return builder.bitcast(room, F32.as_pointer())
+
+    return types.CPointer(types.float32)(count), emit
+
+
 @intrinsic
 def prefetch(_typing: Any, pointer: Any) -> Any:
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> None:
