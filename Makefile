@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test bench-tools
+.PHONY: demo test test-llama bench-tools
 
 demo: $(VENV)/.has-all
 	$(VENV)/bin/pocketlm demo
@@ -12,7 +12,10 @@ test: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/pytest -q
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+
+test-llama: $(VENV)/.has-llama
+	$(VENV)/bin/pytest -q tests/test_llama_cpp.py
 
 bench-tools: $(VENV)/.has-bench
 

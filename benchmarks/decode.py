@@ -87,7 +87,7 @@ def our_run(model, prompt, count):
 
 def report_speed(work, text, repeats):
     stored = read_model(work / "long.pocket")
-    llama_peer.write_gguf(stored, work / "peer.gguf")
+    pocketlm.export(stored.path, work / "peer.gguf", format="gguf", dtype="q8_0", overwrite=True)
     peer_model, tokenizer = llama_peer.load_model(work / "peer.gguf"), stored.tokenizer
     print_header(
         "Tokens/s", "Threads", "pocketlm", "llama.cpp", "Ratio", "Its best settings", "Same first token"

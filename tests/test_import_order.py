@@ -9,6 +9,7 @@ ROOT = Path(pocketlm.__file__).parent
 LAYERS = [
     "cli",
     "commands",
+    "interop",
     "retrieval",
     "model",
     "lab",

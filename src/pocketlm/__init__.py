@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import DivergedError, PocketError
+from .interop.hook import install as _tell_transformers
 
 if TYPE_CHECKING:
     from .commands.bench import bench as bench
@@ -66,6 +67,7 @@ _HOMES = {
 }
 __all__ = ["DivergedError", "PocketError"]
 __all__ += [name for name in _HOMES if name != "eval"]  # a star import must not hide the built-in
+_tell_transformers()
 
 
 def __getattr__(name: str) -> Any:

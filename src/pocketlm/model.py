@@ -48,13 +48,13 @@ class Model:
         """The continuation, without the prompt. It takes the keywords of `stream`."""
         return "".join(self.stream(prompt, **sampling))
 
-    def _windows(self, documents: list[str], fixed: bool = False) -> RollingText:
+    def windows(self, documents: list[str], fixed: bool = False) -> RollingText:
         return RollingText(documents, self.tokenizer, self.config.context, self.config.history, fixed)
 
     def likelihood(
         self, documents: list[str], advance: Callable[[float], None] | None = None, fixed_window: bool = False
     ) -> Likelihood:
-        text = self._windows(documents, fixed_window)
+        text = self.windows(documents, fixed_window)
         if fixed_window and not text.tokens:
             raise PocketError(
                 f"no document passes the context of {self.config.context}: leave out --fixed-window"
@@ -65,7 +65,7 @@ class Model:
         """The natural logarithm of each one's probability after the context, which is read once."""
         if isinstance(continuations, str) or not all(isinstance(text, str) for text in continuations):
             raise PocketError("continuations must be a list of strings: give one, even for a single text")
-        text = self._windows([Prompted(context, continuation) for continuation in continuations])
+        text = self.windows([Prompted(context, continuation) for continuation in continuations])
         return (0 - text.by_document(self.engine)[:, 0]).tolist()
 
     def score(self, text: str) -> float:
@@ -82,7 +82,7 @@ def load(
     context: int | None = None,
     search: str | None = None,
 ) -> Model:
-    """Open a model folder or a packed file. It runs in the compiled CPU runtime unless a GPU is named."""
+    """Open a folder, a packed file or a Hugging Face model. It runs on the CPU unless a GPU is named."""
     stored = read_model(path)
     if stepping:
         if stored.config.mixer_settings.get("gamma", {}).get("variant") != "enhanced":

@@ -1,12 +1,12 @@
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import pocketlm
 
 from .shared import (
     AsJson,
-    Data,
     Encoding,
     ModelPath,
     Plugins,
@@ -22,7 +22,15 @@ from .shared import (
 
 def eval(
     model: ModelPath,
-    data: Data,
+    data: Annotated[
+        list[Path] | None, Argument(metavar="[DATA]...", help="Text files, JSONL files or folders.")
+    ] = None,
+    tasks: Annotated[
+        list[str] | None, Option(help="Tasks of lm-evaluation-harness, such as hellaswag.")
+    ] = None,
+    include_path: Annotated[Path | None, Option(help="A folder of your own task definitions.")] = None,
+    limit: Annotated[int | None, Option(help="Only so many questions of each task.")] = None,
+    shots: Annotated[int | None, Option(help="Solved examples before each question.")] = None,
     threads: Threads = None,
     device: RunDevice = "auto",
     context: RunContext = None,
@@ -36,10 +44,14 @@ def eval(
     _plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure bits per byte, loss, perplexity and accuracy on some text."""
+    """Measure bits per byte, loss, perplexity and accuracy on some text, or run benchmark tasks."""
     result = pocketlm.eval(
         model,
         data,
+        tasks=tasks,
+        include_path=include_path,
+        limit=limit,
+        shots=shots,
         threads=threads,
         device=device,
         context=context,
@@ -50,4 +62,8 @@ def eval(
         encoding=encoding,
         progress=True,
     )
+    if tasks and not as_json:
+        result = {
+            f"{name}  {key}": value for name, row in result["tasks"].items() for key, value in row.items()
+        }
     report(result, as_json)

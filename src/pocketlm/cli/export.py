@@ -1,3 +1,4 @@
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +11,19 @@ from .shared import AsJson, ModelPath, Plugins, report
 
 def export(
     model: ModelPath,
-    out: Annotated[Path, Option(help="The file to write.")],
-    format: Annotated[str, Option(help="packed: a ternary model in one small file.")] = "packed",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
+    out: Annotated[Path, Option(help="The file to write; for hf, the folder.")],
+    format: Annotated[
+        str,
+        Option(help="packed: a ternary model in one small file. gguf: for llama.cpp. hf: for Transformers."),
+    ] = "packed",
+    dtype: Annotated[str | None, Option(help="For gguf: f32, f16 or q8_0, for what is not ternary.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace what is at --out.")] = False,
     _plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a ternary model as one small file."""
-    report(pocketlm.export(model, out, format=format, overwrite=overwrite), as_json)
+    """Write a model as one small file, or for llama.cpp or Transformers."""
+    result = pocketlm.export(model, out, format=format, dtype=dtype, overwrite=overwrite)
+    if "types" in result and not as_json:
+        counts = Counter(result["types"].values())
+        result["types"] = ", ".join(f"{count} tensors {kind}" for kind, count in counts.items())
+    report(result, as_json)

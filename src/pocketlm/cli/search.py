@@ -58,7 +58,8 @@ def index(
     as_json: AsJson = False,
 ) -> None:
     """Index documents for search, or bring an index up to date."""
-    options = _options(assignments, keywords_only, threads) | {"text_field": text_field, "encoding": encoding}
+    options = _options(assignments, keywords_only, threads)
+    options |= {"text_field": text_field, "encoding": encoding}
     options |= {"embedder": embedder, "reranker": reranker, "reader": reader}
     with announcing_interrupt("What was done is kept; run the same command to go on."):
         result = pocketlm.index(paths, out, **options, overwrite=overwrite, progress=True)
@@ -79,7 +80,8 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find the passages that match a query best."""
-    options = _options(assignments, keywords_only, threads) | {"embedder": embedder, "reranker": reranker}
+    options = _options(assignments, keywords_only, threads)
+    options |= {"embedder": embedder, "reranker": reranker}
     if queries is not None and query is None:
         from ..commands.search import search_each
 
@@ -134,6 +136,7 @@ def eval_search(
     as_json: AsJson = False,
 ) -> None:
     """Measure search and answers on questions whose passages are known."""
-    options = _options(assignments, keywords_only, threads) | {"questions": questions, "split": split}
+    options = _options(assignments, keywords_only, threads)
+    options |= {"questions": questions, "split": split}
     options |= {"embedder": embedder, "reranker": reranker, "reader": reader}
     report(pocketlm.eval_search(data, answers=answers, **options, progress=True), as_json)

@@ -18,7 +18,9 @@ def _load_plugins(paths: list[Path] | None) -> None:
         load_plugin(path)
 
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model folder or a packed file.")]
+ModelPath = Annotated[
+    Path, Argument(metavar="MODEL", help="A model folder, a packed file or a Hugging Face name.")
+]
 Data = Annotated[
     list[Path], Argument(metavar="DATA...", help="Text files, JSONL files or folders; gzip too.")
 ]

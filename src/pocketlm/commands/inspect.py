@@ -1,6 +1,5 @@
 """`inspect`."""
 
-import logging
 import os
 from typing import Any
 
@@ -8,9 +7,7 @@ import numpy as np
 
 from ..config.mixers import mixer_names
 from ..data.documents import Paths, read_documents
-from ..errors import PocketError
-from ..formats.files import parse_record, read_bytes
-from ..formats.folder import RUN_FORMAT, RUN_RECORD, RUN_VERSION, WEIGHTS
+from ..formats.folder import read_run
 from ..formats.reader import read_model
 from ..formats.stored import StoredModel
 
@@ -31,7 +28,7 @@ def _diagnostics(stored: StoredModel, text: Paths | None) -> dict[str, Any]:
                 .stream(max_tokens=length, temperature=1, seed=0, ignore_eos=True)
                 .summary()["token_ids"]
             )
-        return np.array([tokenizer.end_of_text, *ids][:length])
+        return np.array([tokenizer.start_of_text, *ids][:length])
 
     return diagnose(stored, window_of)
 
@@ -45,21 +42,16 @@ def inspect(model: str | os.PathLike[str], text: Paths | None = None) -> dict[st
     tensors = {name: list(stored.tensors[name].shape) for name in sorted(stored.parameter_names())}
     fixed = {name for name in tensors if name.endswith((".roots", "injection.fill"))}
     fixed |= set() if stored.config.added_positions == "learned" else {"positions"}
-    record, run = stored.path / RUN_RECORD, None
-    if not stored.packed and record.exists():
-        try:
-            run = parse_record(read_bytes(record), record, RUN_FORMAT, RUN_VERSION)
-        except PocketError as error:
-            logging.getLogger(__name__).warning("The model is whole, but %s", error)
+    files = [stored.path] if stored.packed else stored.path.glob("model*.safetensors")
     return {
         "path": str(stored.path),
         "format": "packed" if stored.packed else "folder",
-        "bytes": (stored.path if stored.packed else stored.path / WEIGHTS).stat().st_size,
+        "bytes": sum(file.stat().st_size for file in files),
         "parameters": sum(stored.tensors[name].size for name in tensors if name not in fixed),
         "tokenizer": stored.tokenizer.kind,
         "layers": stored.config.layer_mixers,
         "config": stored.config.model_dump(mode="json"),
         "tensors": tensors,
-        "run": run,
+        "run": read_run(stored),
         "diagnostics": _diagnostics(stored, text),
     }

@@ -48,6 +48,8 @@ _FREE_ON_RESUME = {
     "precision",
 }
 _FREE_ON_INIT = {"context", "dropout", "ternary"}
+# Its long context would not fit in a laptop's memory, and its embeddings are worth keeping.
+_PRETRAINED_CONTEXT, _FOR_PRETRAINED = 512, {"adam_rate_scale": 0.05, "token_dropout": 0.0}
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +82,10 @@ def inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, 
     base = model_settings(origin.config) | {"tokenizer": origin.tokenizer.kind}
     free = _FREE_ON_INIT - (set() if origin.config.stretches else {"context"})
     _refuse_changes(base, given, free, "--init keeps a model's shape and tokenizer, so leave it out")
-    return {key: value for key, value in base.items() if key != "dropout"} | given
+    inherited = {key: value for key, value in base.items() if key != "dropout"}
+    if origin.tokenizer.kind == "imported":
+        inherited |= _FOR_PRETRAINED | {"context": min(origin.config.context, _PRETRAINED_CONTEXT)}
+    return inherited | given
 
 
 def _planned(

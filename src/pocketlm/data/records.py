@@ -24,15 +24,15 @@ def completion_of(document: str) -> str:
 
 
 def encode_parts(documents: Sequence[str], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """What is given, from the end-of-text token on, and what is to be predicted.
+    """What is given, from the start token on, and what is to be predicted.
 
     A prompt is tokenized apart from its completion, as it is when a model generates.
     """
     prompts = [document[: document.start] if isinstance(document, Prompted) else "" for document in documents]
     distinct = list(set(prompts))
     given = {
-        prompt: np.insert(ids, 0, tokenizer.end_of_text)
+        prompt: tokenizer.opened(ids)
         for prompt, ids in zip(distinct, tokenizer.encode_all(distinct), strict=True)
     }
-    completions = tokenizer.encode_all([completion_of(document) for document in documents])
+    completions = tokenizer.encode_all([completion_of(document) for document in documents], any(distinct))
     return zip((given[prompt] for prompt in prompts), completions, strict=True)

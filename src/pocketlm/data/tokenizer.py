@@ -38,6 +38,8 @@ class Tokenizer(ABC):
 
     kind: ClassVar[str]
     file_name: ClassVar[str]
+    opens_prompts = True  # with the start token
+    chat_template: str | None = None
 
     def __init__(self, pieces: Sequence[bytes], end_of_text: int | None) -> None:
         """A vocabulary that lacks some single bytes, or an end-of-text token, gets them at its end."""
@@ -46,7 +48,7 @@ class Tokenizer(ABC):
         if end_of_text is None:
             end_of_text = len(self.pieces)
             self.pieces.append(b"")
-        self.end_of_text = end_of_text
+        self.start_of_text = self.end_of_text = end_of_text
         self._byte_ids = {piece[0]: index for index, piece in enumerate(self.pieces) if len(piece) == 1}
 
     def __len__(self) -> int:
@@ -63,7 +65,16 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> np.ndarray:
         return self.encode_all([text])[0]
 
-    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def opened(self, prompt: np.ndarray) -> np.ndarray:
+        """A prompt's ids as a model reads them."""
+        return np.insert(prompt, 0, self.start_of_text) if self.opens_prompts or not len(prompt) else prompt
+
+    def as_a_beginning(self, text: str) -> str:
+        return text
+
+    def encode_all(self, texts: Sequence[str], continuing: bool = False) -> list[np.ndarray]:
+        """`continuing` texts follow others, which matters to tokenizers that put a space before a text."""
+        texts = texts if continuing else list(map(self.as_a_beginning, texts))
         parts: list[list[np.ndarray]] = [[np.empty(0, np.int32)] for _ in texts]
         pending = ((index, chunk) for index, text in enumerate(texts) for chunk in chunks(text))
         while batch := list(itertools.islice(pending, _CHUNKS_AT_ONCE)):

@@ -1,4 +1,4 @@
-"""The four kinds of tokenizer: how each is trained, stored and loaded."""
+"""The kinds of tokenizer: how each is trained, stored and loaded."""
 
 import io
 import json
@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import tokenizers
 
+from ..config.model import MAX_VOCABULARY
 from ..errors import PocketError
+from ..extras import required
 from ..text import utf8
 from .split import sample
 from .tokenizer import END_OF_TEXT, Tokenizer, chunks, without_surrogates
@@ -84,7 +86,7 @@ class CharTokenizer(Tokenizer):
         ]
 
 
-def _byte_level_alphabet() -> dict[int, int]:
+def byte_level_alphabet() -> dict[int, int]:
     """GPT-2's stand-in characters, mapped back to the bytes they stand for."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     return {256 + index: byte for index, byte in enumerate(b for b in range(256) if b not in printable)}
@@ -102,10 +104,11 @@ class BpeTokenizer(Tokenizer):
             [spec["pre_tokenizer"], spec["normalizer"]], ensure_ascii=False
         ):
             raise ValueError("it drops whitespace, so text cannot be restored from its tokens")
-        self._content = content
-        self._inner = tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        self._content, self.byte_level = content, byte_level
+        self.spec = spec | {"truncation": None, "padding": None}
+        self._inner = tokenizers.Tokenizer.from_str(json.dumps(self.spec))
         self._inner.encode_special_tokens = True  # text that spells a special token stays text
-        vocabulary, alphabet = self._inner.get_vocab(), _byte_level_alphabet()
+        vocabulary, alphabet = self._inner.get_vocab(), byte_level_alphabet()
         added = self._inner.get_added_tokens_decoder()
         pieces = [b""] * (max(vocabulary.values()) + 1)
         for name, index in vocabulary.items():
@@ -116,6 +119,7 @@ class BpeTokenizer(Tokenizer):
                     name.translate(alphabet).encode("latin-1") if byte_level else _space_marked(name)
                 )
         special = {token.content: index for index, token in added.items() if token.special}
+        self.own_tokens = len(pieces)
         super().__init__(pieces, special.get(END_OF_TEXT, special.get("</s>")))
 
     @staticmethod
@@ -159,13 +163,42 @@ class BpeTokenizer(Tokenizer):
         return [encoding.ids for encoding in encodings]
 
 
+class ImportedTokenizer(BpeTokenizer):
+    """A pretrained model's. It gives the ids that Transformers gives, even where those lose a character."""
+
+    kind, file_name = "imported", "tokenizer.imported.json"
+
+    def __init__(self, content: bytes) -> None:
+        whole = json.loads(content)
+        super().__init__(json.dumps(whole["tokenizer"]).encode())
+        size, self.start_of_text, self.end_of_text = (int(whole[key]) for key in ("size", "start", "end"))
+        if (
+            not 0
+            <= min(self.start_of_text, self.end_of_text)
+            <= max(self.start_of_text, self.end_of_text)
+            < size
+        ):
+            raise ValueError("its special tokens are not in its vocabulary")
+        if not self.own_tokens <= size <= MAX_VOCABULARY:
+            raise ValueError(f"it has {self.own_tokens} tokens and its model {size}")
+        self.pieces = self.pieces[: self.own_tokens] + [b""] * (size - self.own_tokens)
+        self._content, self.spec = content, whole["tokenizer"] | {"truncation": None, "padding": None}
+        self.chat_template = whole["chat_template"] if isinstance(whole["chat_template"], str) else None
+        original = tokenizers.Tokenizer.from_str(json.dumps(self.spec))
+        self.opens_prompts = original.encode("a").ids[:1] == [self.start_of_text]
+        spelled = (self.spell(original.encode(text, add_special_tokens=False).ids) for text in ("a", " a"))
+        self._adds_space = [raw.startswith(b" " * count) for count, raw in enumerate(spelled, 1)]
+
+    def as_a_beginning(self, text: str) -> str:
+        return " " * bool(text and self._adds_space[text.startswith(" ")]) + text
+
+    def _mended(self, text: str, ids: list[int]) -> list[int]:
+        return ids
+
+
 def _sentencepiece() -> Any:
-    try:
-        import sentencepiece
-        import sentencepiece.sentencepiece_model_pb2
-    except ImportError:
-        raise PocketError("SentencePiece is not installed: run pip install sentencepiece protobuf") from None
-    return sentencepiece
+    required("sentencepiece.sentencepiece_model_pb2", "sentencepiece protobuf")
+    return required("sentencepiece")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -177,7 +210,8 @@ class SentencePieceTokenizer(Tokenizer):
         # Normalising would change the text.
         model.normalizer_spec.ClearField("precompiled_charsmap")
         model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
-        self._content = content
+        self._content, self.model = content, model
+        self.merges_pairs = model.trainer_spec.model_type == model.trainer_spec.BPE
         self._inner = library.SentencePieceProcessor(model_proto=model.SerializeToString())
         pieces = [
             b"" if item.type in (item.CONTROL, item.UNKNOWN) else _space_marked(item.piece)
@@ -219,9 +253,10 @@ class SentencePieceTokenizer(Tokenizer):
         return [self._inner.encode(without_surrogates(text)) for text in texts]
 
 
-KINDS: dict[str, Any] = {
+TRAINABLE: dict[str, Any] = {
     kind.kind: kind for kind in (ByteTokenizer, CharTokenizer, BpeTokenizer, SentencePieceTokenizer)
 }
+KINDS = TRAINABLE | {ImportedTokenizer.kind: ImportedTokenizer}
 
 
 def parse_tokenizer(kind: str, content: bytes, source: Path) -> Tokenizer:
@@ -238,7 +273,7 @@ def parse_tokenizer(kind: str, content: bytes, source: Path) -> Tokenizer:
 
 def make_tokenizer(name: str, documents: list[str], vocab_size: int) -> Tokenizer:
     """Train the named kind with at most `vocab_size` tokens, or load the named file."""
-    if name in KINDS:
+    if name in TRAINABLE:
         if vocab_size < SMALLEST_VOCABULARY:
             raise PocketError(
                 f"vocab_size is {vocab_size}: give at least {SMALLEST_VOCABULARY}, a token for each byte"
@@ -246,7 +281,7 @@ def make_tokenizer(name: str, documents: list[str], vocab_size: int) -> Tokenize
         return KINDS[name].train(documents, vocab_size)
     path = Path(name)
     if not path.is_file():
-        raise PocketError(f"tokenizer {name!r} is neither a file nor one of {', '.join(KINDS)}")
+        raise PocketError(f"tokenizer {name!r} is neither a file nor one of {', '.join(TRAINABLE)}")
     content = path.read_bytes()
     return parse_tokenizer(
         {b"{": "bpe", b"[": "char"}.get(content.lstrip()[:1], "sentencepiece"), content, path

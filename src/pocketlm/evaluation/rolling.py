@@ -7,7 +7,7 @@ advance by the whole context; the last reaches back to fill it, but scores only 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -68,10 +68,24 @@ class RollingText:
     def __init__(
         self, documents: list[str], tokenizer: Tokenizer, context: int, history: int = 0, fixed: bool = False
     ) -> None:
-        self._documents, self._bytes, windows = len(documents), 0, []
-        for owner, (given, ids) in enumerate(encode_parts(documents, tokenizer)):
-            skipped = ids[: fixed * max(0, context + 1 - len(given))]
-            self._bytes += len(utf8(completion_of(documents[owner]))) - len(tokenizer.spell(skipped))
+        parts = list(encode_parts(documents, tokenizer))
+        skipped = (ids[: fixed * max(0, context + 1 - len(given))] for given, ids in parts)
+        self._bytes = sum(len(utf8(completion_of(document))) for document in documents)
+        self._bytes -= sum(len(tokenizer.spell(ids)) for ids in skipped)
+        self._cut(parts, context, history, fixed)
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[tuple[np.ndarray, np.ndarray]], context: int, history: int) -> Self:
+        """From the ids that are given and those to score. It knows no bytes, so it serves `by_document`."""
+        text = cls.__new__(cls)
+        text._cut(parts, context, history, False)
+        return text
+
+    def _cut(
+        self, parts: Sequence[tuple[np.ndarray, np.ndarray]], context: int, history: int, fixed: bool
+    ) -> None:
+        self._documents, windows = len(parts), []
+        for owner, (given, ids) in enumerate(parts):
             for window, count in rolling_windows(given, ids, context, history, fixed):
                 # Prompts that begin alike become neighbours; otherwise like lengths do, which pad least.
                 order = window[:-count].tobytes() if len(given) > 1 else b"", len(window)

@@ -1,8 +1,10 @@
 """A model folder: config.json, model.safetensors and the tokenizer's file."""
 
 import json
+import logging
 import zlib
 from pathlib import Path
+from typing import Any
 
 from ..config.model import ModelConfig
 from ..data.tokenizer import Tokenizer
@@ -56,3 +58,14 @@ def read_folder(path: Path) -> StoredModel:
         if header.get("files", {}).get(name) != _fingerprint(content):
             raise damaged(path / name, f"it is not the one that {WEIGHTS} was saved with")
     return assemble(path, record, vocabulary, tensors, packed=False)
+
+
+def read_run(stored: StoredModel) -> dict[str, Any] | None:
+    """How the model was trained, if its folder says."""
+    if stored.packed or not (path := stored.path / RUN_RECORD).exists():
+        return None
+    try:
+        return parse_record(read_bytes(path), path, RUN_FORMAT, RUN_VERSION)
+    except PocketError as error:
+        logging.getLogger(__name__).warning("The model is whole, but %s", error)
+        return None

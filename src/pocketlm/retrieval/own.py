@@ -16,7 +16,7 @@ _LONGEST_ANSWER = 48  # tokens
 
 
 def single(tokenizer: Tokenizer, ids: Sequence[int]) -> np.ndarray:
-    return np.array([tokenizer.end_of_text, *ids])
+    return np.array([tokenizer.start_of_text, *ids])
 
 
 def paired(

@@ -1,6 +1,7 @@
 """Text to search terms, in any language."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,7 @@ ENGLISH = "en"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _LETTER = r"[\p{L}\p{M}\p{N}]"
 _WORD = regex.compile(rf"(?V1)[{_LETTER}--{_UNSPACED}]{{1,64}}")
-_ASCII_WORD = regex.compile("[a-z0-9]{1,64}")
+_ASCII_WORD = re.compile("[a-z0-9]{1,64}")
 _RUN = regex.compile(rf"(?V1)[{_LETTER}&&{_UNSPACED}]+")
 # Marks that people leave out when they type, and invisible characters such as soft hyphens.
 _OPTIONAL = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}])\p{Mn}+|[\u00ad\u200c\u200d\u2060]")
@@ -68,10 +69,9 @@ def _identifier() -> Any:
 def language_of(text: str) -> str | None:
     """None if the text is too short or too odd to tell."""
     sample = text[max(0, len(text) - _SAMPLE) // 2 :][:_SAMPLE]
-    words = words_of(sample)
-    if not words:
+    if not (words := sample.lower().split()):
         return None
-    if sum(word in _ONLY_ENGLISH for word in words) >= 0.05 * len(words):
+    if sum(map(_ONLY_ENGLISH.__contains__, words)) >= 0.05 * max(len(words), len(sample) / 8):
         return ENGLISH  # it spares most English text the slower classifier
     (language, odds), *others = _identifier().rank(sample)
     english = dict(others).get(ENGLISH, odds)

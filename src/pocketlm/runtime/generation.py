@@ -32,7 +32,7 @@ class Generation:
     ) -> None:
         self._engine, self._tokenizer, self._sampling = engine, tokenizer, sampling
         self._context, self._bounded = config.context, not config.unbounded
-        self._prompt = [tokenizer.end_of_text, *tokenizer.encode(prompt).tolist()]
+        self._prompt = tokenizer.opened(tokenizer.encode(prompt)).tolist()
         if self._bounded:
             if len(self._prompt) > self._context + 1:
                 log.warning(

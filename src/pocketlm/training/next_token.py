@@ -17,7 +17,16 @@ _SHORT_ROW = 128
 
 
 class NextToken(Objective):
-    def __init__(self, stream: np.ndarray, end_of_text: int, run: RunConfig, device: torch.device) -> None:
+    def __init__(
+        self,
+        stream: np.ndarray,
+        end_of_text: int,
+        run: RunConfig,
+        device: torch.device,
+        start: int | None = None,
+    ) -> None:
+        """The token between two documents is the end of one, and is read as the `start` of the next."""
+        self._start = end_of_text if start is None else start
         self._windows = Windows(stream, run.training.seed)
         self._end_of_text = end_of_text
         self._device = device
@@ -38,6 +47,7 @@ class NextToken(Objective):
         length = self._row_length(progress)
         rows = self._windows.rows(position.tokens, self.step_tokens // length, length)
         inputs, starts = rows[:, :-1].copy(), rows[:, :-1] == self._end_of_text
+        inputs[starts] = self._start
         if self._config.token_dropout:
             random = np.random.default_rng([self._config.seed, position.steps])
             replaced = (random.random(inputs.shape) < self._config.token_dropout) & ~starts

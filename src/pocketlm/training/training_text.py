@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class TrainingText:
     def __init__(self, documents: list[str], tokenizer: Tokenizer, limit: int | None) -> None:
         documents, self._end = sample(documents, limit), tokenizer.end_of_text
+        self._start = tokenizer.start_of_text
         prompted = isinstance(documents[0], Prompted)
         self._records = list(encode_parts(documents, tokenizer)) if prompted else []
         self._stream = token_stream([] if prompted else documents, tokenizer)
@@ -51,7 +52,7 @@ class TrainingText:
                 [window for part in parts for window in rolling_windows(*part, context)], run, device
             )
         if schedule == "windows":
-            return NextToken(self._stream, self._end, run, device)
+            return NextToken(self._stream, self._end, run, device, self._start)
         from .fresh_samples import FreshSamples
         from .subtrees import Subtrees  # it loads SciPy
 

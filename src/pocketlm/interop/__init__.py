@@ -1,0 +1,1 @@
+"""Adapters that other libraries call: Transformers and lm-evaluation-harness."""
