@@ -19,8 +19,8 @@ def rate(step, tokens):
     return timing.rate(work, seconds=1)
 
 
-def trainer_of(settings):
+def trainer_of(settings, device="cpu"):
     """The product's own trainer, on random tokens."""
-    run, cpu = build_run(with_preset(settings | {"steps": 10**9})), torch.device("cpu")
-    objective = NextToken(np.random.default_rng(0).integers(1, run.model.vocab_size, 2**18), 0, run, cpu)
-    return Trainer(Backbone(run.model), objective, run.training, Machine.for_run(run.training, cpu))
+    run, device = build_run(with_preset(settings | {"steps": 10**9})), torch.device(device)
+    objective = NextToken(np.random.default_rng(0).integers(1, run.model.vocab_size, 2**18), 0, run, device)
+    return Trainer(Backbone(run.model), objective, run.training, Machine.for_run(run.training, device))

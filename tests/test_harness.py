@@ -39,7 +39,6 @@ def test_tasks_of_each_kind(float_model, tmp_path, monkeypatch):
     define(tmp_path, "choice", questions, output_type="multiple_choice", doc_to_choice="choices", **fields)
     written = [{"q": "the", "a": model.generate("the", temperature=0, max_tokens=6, stop="\n")}]
     limits = {"until": ["\n"], "max_gen_toks": 6}
-    fields["metric_list"] = [{"metric": "exact_match", "regexes_to_ignore": [" "]}]
     define(tmp_path, "writing", written, output_type="generate_until", generation_kwargs=limits, **fields)
     found = pocketlm.eval(float_model, tasks="rolling,choice,writing", include_path=tmp_path)["tasks"]
     expected = pocketlm.eval(float_model, tmp_path / "rolling.jsonl")["byte_perplexity"]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pocketlm import PocketError
-from pocketlm.data.table import read_series
+from pocketlm.data.series import read_series
 
 EXPECTED = [[1200.5, -3.0], [1300.25, 4.5], [990.0, 0.125]]
 SAVED_AS = {

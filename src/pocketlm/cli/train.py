@@ -79,4 +79,5 @@ def train(
             encoding=encoding,
             progress=True,
         )
-    report(result, as_json)
+    if not result.get("rank"):
+        report(result, as_json)

@@ -11,7 +11,7 @@ import torch
 
 from ..config.model import ModelConfig
 from ..data.tokenizer_kinds import make_tokenizer
-from ..kernels import ops
+from ..kernels import gpu, ops
 from ..kernels.cpu import target
 from ..kernels.cpu.kernel import cache_folder
 from ..kernels.cpu.launch import openmp_of
@@ -63,10 +63,12 @@ def _training(kind: str, lowered: bool) -> str:
     if lowered and not native_bfloat16(device):
         raise _Unavailable("the hardware has no bfloat16 products, so training uses float32")
     reference = _gradients(Machine(torch.device("cpu"), torch.float32, False, False))
-    machine = Machine(device, torch.bfloat16 if lowered else torch.float32, kind == "cpu", False)
+    machine = Machine(device, torch.bfloat16 if lowered else torch.float32, kind != "mps", False)
     _require_close(_gradients(machine), reference, 0.05 if lowered else 1e-3)
     if kind != "cpu":
-        return "PyTorch operations"
+        with machine.forward_pass():  # the quantisers check themselves
+            _model(True).to(device)(torch.tensor(_TOKENS, device=device)[None])
+        return "; ".join([machine.name, *(f"{name} is refused: {why}" for name, why in gpu.refusals.items())])
     return "Numba kernels on " + (
         "PyTorch's OpenMP threads" if openmp_of(torch._C.__file__) else "threads of their own"
     )

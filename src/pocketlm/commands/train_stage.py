@@ -29,10 +29,11 @@ from ..retrieval.evaluation import indexed, measure, ranking
 from ..retrieval.objectives import Contrastive, HardNegatives
 from ..retrieval.own import reader_prompt
 from ..tasks.catalogue import refuse_text_settings
+from ..training.inherit import inherited_settings
 from ..training.loop import Objective, Trainer
 from ..training.machine import Machine, check_memory, training_environment
 from ..training.run_folder import RunFolder
-from .train import DEFAULT_SECONDS, inherited_settings, train
+from .train import DEFAULT_SECONDS, train
 
 _SHAPE = {"width": 128, "layers": 2, "vocab_size": 4096, "context": 192}
 _DEFAULTS: dict[str, dict[str, Any]] = {

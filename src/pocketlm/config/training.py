@@ -22,7 +22,9 @@ class TrainingConfig(Settings):
     valid_fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
     split: Literal["spread", "tail"] = "spread"
     text_limit: PositiveInt | None = None  # characters to train on, sampled across the corpus
+    stream: bool | None = None  # through the token store; by default, if the corpus is large
     batch_size: Size = 8
+    accumulate: Size = 1  # parts of a step that a process takes in turn, to save memory
     short_rows: Fraction = 0.0  # the share of the run that trains on shorter rows, and more of them
     optimizer: Literal["muon", "adamw", "rmsprop"] = "muon"
     learning_rate: PositiveFloat = 0.02
@@ -41,6 +43,7 @@ class TrainingConfig(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernels: Literal["auto", "portable"] = "auto"
     compile: bool = False
+    cuda_graphs: bool = False
     # Training on a trie as deep as the context.
     schedule: Literal["windows", "subtrees", "fresh"] = "windows"
     partition_depth: Annotated[int, Field(ge=0)] = 1
@@ -82,6 +85,10 @@ class RunConfig(Settings):
             ),
             f"{''.join(tuned[:1])} needs schedule=subtrees: set that, or leave it out": tuned
             and not by_subtree,
+            "accumulate needs schedule=windows: leave one out": (training.accumulate > 1 and on_trie),
+            "cuda_graphs goes with neither compile nor accumulate: leave one out": (
+                training.cuda_graphs and (training.compile or training.accumulate > 1)
+            ),
             "predecessors needs an injection: set one": training.predecessors != "mass" and not injected,
             "a trie takes neither token_dropout nor compile: set them to 0 and false": (
                 on_trie and (training.token_dropout or training.compile)

@@ -1,21 +1,23 @@
 """Read a corpus: a text file is one document, and a JSONL file is one a line."""
 
+import itertools
 import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import PocketError
-from ..text import MAX_TEXT_BYTES, NotTextError, read_text
+from ..text import MAX_TEXT_BYTES, NotTextError, decoded, lines_of, raw_blocks, read_text
 from .built_in import BUILT_IN, built_in_text
 from .records import Prompted, completion_of
+from .tables import DATA_SET, SUFFIXES, data_set_files, table_rows
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-Record = tuple[Any, str, int]  # the value, then "line" or "record", and its number
+Record = tuple[Any, str, int]  # the value, then "line", "record" or "row", and its number
 
 _VERSION_CONTROL = {"CVS", "RCS", "_darcs", "_svn"}  # the others are hidden
 _MODEL_FILE = re.compile(r"(config|run)\.json|metrics\.jsonl|tokenizer\..*|.*\.safetensors")
@@ -34,7 +36,7 @@ def read_documents(paths: Paths, text_field: str = "text", encoding: str | None 
         raise PocketError("no data: name a text file, a JSONL file or a folder")
     for source in sources:
         before = len(documents)
-        for document in _read_source(source, text_field, encoding):
+        for document, _ in stream_documents(source, text_field, encoding):
             size += len(document)
             if size > MAX_TEXT_BYTES:
                 raise PocketError(
@@ -54,18 +56,52 @@ def read_documents(paths: Paths, text_field: str = "text", encoding: str | None 
     return documents
 
 
-def _read_source(source: Path, text_field: str, encoding: str | None) -> Iterator[str]:
-    if str(source).startswith(BUILT_IN):
-        yield built_in_text(str(source))
-        return
-    if not source.is_dir():
-        yield from _read_file(source, text_field, encoding)
-        return
-    for path in files_under(source):
+def files_of(paths: Paths) -> list[tuple[Path, bool]]:
+    """Each file, and whether it was found in a folder rather than named."""
+    found = []
+    for source in as_paths(paths):
+        if (name := source.as_posix()).startswith(DATA_SET):
+            found += [(path, False) for path in data_set_files(name)]
+        elif (source / "dataset_dict.json").is_file():  # its other splits are not for training
+            found += [(path, False) for path in sorted(source.glob("train/*.arrow"))]
+        elif (source / "dataset_info.json").is_file() and any(source.glob("data-*.arrow")):
+            found += [(path, False) for path in sorted(source.glob("data-*.arrow"))]
+        else:
+            found += [(path, True) for path in files_under(source)] if source.is_dir() else [(source, False)]
+    return found
+
+
+def stream_documents(
+    paths: Paths, text_field: str, encoding: str | None, advance: Callable[[float], None] | None = None
+) -> Iterator[tuple[str, bool]]:
+    """Texts, and whether each begins a document. Given `advance`, files come in blocks, and have no limit."""
+    files = files_of(paths)
+    sizes, done = [max(1, path.stat().st_size if path.is_file() else 0) for path, _ in files], 0
+    total = sum(sizes)
+
+    def heard(offset: int) -> None:
+        if advance:
+            advance((done + offset) / total)
+
+    for (path, in_folder), size in zip(files, sizes, strict=True):
         try:
-            yield from _read_file(path, text_field, encoding)
+            if str(path).startswith(BUILT_IN):
+                yield built_in_text(str(path)), True
+            elif path.suffix.lower() in SUFFIXES:
+                yield from _documents(table_records(path, text_field), path, text_field)
+            else:
+                blocks = (
+                    decoded(raw_blocks(path, heard), path, encoding)
+                    if advance
+                    else [read_text(path, encoding)]
+                )
+                yield from _read_blocks(iter(blocks), path, text_field)
         except NotTextError as error:
+            if not in_folder:
+                raise
             log.warning("Skipped: %s", error)
+        heard(size)
+        done += size
 
 
 def files_under(root: Path, unreadable: Callable[[OSError], None] | None = None) -> Iterator[Path]:
@@ -80,34 +116,52 @@ def files_under(root: Path, unreadable: Callable[[OSError], None] | None = None)
         yield from (path for path in paths if path.is_file())
 
 
-def json_lines(path: Path, text: str) -> Iterator[Record]:
-    for number, line in enumerate(text.split("\n"), 1):
+def json_lines(path: Path, blocks: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines_of(blocks), 1):
         if line.strip():
             yield _parsed(line, f"{path}, line {number}"), "line", number
 
 
+def table_records(path: Path, text_field: str) -> Iterator[Record]:
+    rows = table_rows(path, lambda columns: _fields_of(columns, text_field))
+    return ((row, "row", number) for number, row in enumerate(rows, 1))
+
+
+def _holds_lines(path: Path, start: str, text_field: str) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith((".jsonl", ".ndjson")) or (
+        name.endswith(".json") and _starts_with_record(start, text_field)
+    )
+
+
+def _is_json(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(".json")
+
+
 def records_of(path: Path, text: str, text_field: str) -> Iterator[Record] | None:
     """None if the file is plain text."""
-    name = path.name.lower().removesuffix(".gz")
-    if name.endswith(".json") and (records := _records_in_json(text, text_field)):
+    if _is_json(path) and (records := _records_in_json(text, text_field)):
         return ((record, "record", number) for number, record in enumerate(records, 1))
-    if name.endswith((".jsonl", ".ndjson")) or (
-        name.endswith(".json") and _starts_with_record(text, text_field)
-    ):
-        return json_lines(path, text)
-    return None
+    return json_lines(path, [text]) if _holds_lines(path, text, text_field) else None
 
 
-def _read_file(path: Path, text_field: str, encoding: str | None) -> Iterator[str]:
-    records = records_of(path, text := read_text(path, encoding), text_field)
-    if records is None:
-        yield text
-    for record, kind, number in records or ():
-        yield document_of(record, text_field, f"{path}, {kind} {number}")
+def _documents(records: Iterator[Record], path: Path, text_field: str) -> Iterator[tuple[str, bool]]:
+    return ((document_of(record, text_field, f"{path}, {kind} {at}"), True) for record, kind, at in records)
+
+
+def _read_blocks(blocks: Iterator[str], path: Path, text_field: str) -> Iterator[tuple[str, bool]]:
+    first = next(blocks)
+    if _holds_lines(path, first, text_field):
+        yield from _documents(json_lines(path, itertools.chain([first], blocks)), path, text_field)
+    elif _is_json(path) and (records := records_of(path, first := "".join([first, *blocks]), text_field)):
+        yield from _documents(records, path, text_field)
+    else:
+        yield first, True
+        yield from ((block, False) for block in blocks)
 
 
 def key_of(record: Any, text_field: str) -> str | None:
-    keys = list(record) if isinstance(record, dict) else []
+    keys = record if isinstance(record, dict) else ()
     return text_field if text_field in keys else {key.lower(): key for key in keys}.get(text_field.lower())
 
 
@@ -142,6 +196,8 @@ def _parsed(line: str, place: str) -> Any:
 def document_of(record: Any, text_field: str, place: str) -> str:
     if not isinstance(record, dict):
         raise PocketError(f'{place}: not an object; write each line as {{"{text_field}": "..."}}')
+    if isinstance(text := record.get(text_field), str):
+        return text
     keys = _fields_of(record, text_field)
     if not keys:
         fields = ", ".join(map(repr, list(record)[:8])) or "none"

@@ -62,7 +62,8 @@ class PocketLM(LM):
         with progress_bar("Generating", self._progress) as update:
             for number, request in enumerate(requests):
                 prompt, asked = request.args[0], normalize_gen_kwargs(request.args[1])
-                sampling = {key: asked[key] for key in ("temperature", "top_k", "top_p") if key in asked}
+                sampling = {"temperature": float(asked.get("do_sample", False))}
+                sampling |= {key: asked[key] for key in ("temperature", "top_k", "top_p") if key in asked}
                 stops, most = [stop for stop in asked["until"] if stop], asked["max_gen_toks"]
                 texts.append(
                     self._model.generate(prompt, stop=stops, max_tokens=most, seed=number, **sampling)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from . import fused, fused_h4, portable, portable_h4
+from . import fused, fused_h4, gpu, portable, portable_h4
 from .cpu.path_attention import DEEPEST
 from .layout import Layout
 from .portable import Heads, KeyValues
@@ -35,6 +35,10 @@ def fuses(x: Tensor, weight: Tensor | None = None) -> bool:
         and (weight is None or (weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()))
         and _allow_fused.get()
     )
+
+
+def on_gpu(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and _allow_fused.get() and gpu.applies(x)
 
 
 def require(fits: bool, what: str) -> None:
@@ -116,6 +120,8 @@ def attend_on_sphere(
 ) -> Tensor:
     """H4 attention of each token over its ancestors."""
     require(qkv.shape[:-1] == layout.end.shape, "the input and its layout")
+    if past is None and on_gpu(qkv):
+        return gpu.attend_on_sphere(qkv, geometry, layout)
     if past is None and all(fuses(qkv, part) for part in geometry):
         return fused_h4.AttendOnSphere.apply(qkv.contiguous(), layout.end.contiguous(), *geometry)
     return portable_h4.attend(qkv, geometry, layout, past)
@@ -133,11 +139,15 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 def round_activations(x: Tensor) -> Tensor:
     """Each row on its own int8 grid. The gradient passes straight through."""
+    if on_gpu(x):
+        return gpu.round_activations(x)
     return fused.RoundActivations.apply(x.contiguous()) if fuses(x) else portable.round_activations(x)
 
 
 def round_weights(weight: Tensor, parts: tuple[int, ...]) -> Tensor:
     """Stacked matrices of `parts` rows, each made ternary. The gradient passes straight through."""
+    if on_gpu(weight):
+        return gpu.round_weights(weight, parts)
     if fuses(weight, weight):
         return fused.RoundWeights.apply(weight, parts)
     return portable.round_weights(weight, parts)

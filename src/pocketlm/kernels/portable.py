@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .constants import constant
 from .cpu.rotary import frequencies
 from .layout import Layout
 
@@ -95,7 +96,7 @@ def rotate(
         gain = torch.cat([gains[0].expand(heads.queries, -1), gains[1].expand(heads.keys, -1)])
         turned = functional.rms_norm(turned, [heads.size], eps=eps) * gain
     if base is not None:
-        angles = positions[..., None, None] * torch.from_numpy(frequencies(heads.size, base)).to(qkv.device)
+        angles = positions[..., None, None] * constant(frequencies(heads.size, base), qkv, torch.float32)
         cos, sin, (x, y) = angles.cos(), angles.sin(), turned.chunk(2, -1)
         turned = torch.cat([x * cos - y * sin, y * cos + x * sin], -1)
     return torch.cat([turned.to(qkv.dtype), values], 2).flatten(2)

@@ -36,20 +36,27 @@ def _bias(keys: Tensor, bonus: Tensor, roots: Tensor) -> Tensor:
     return blend
 
 
-def attend(qkv: Tensor, geometry: Geometry, layout: Layout, past: KeyValues | None) -> Tensor:
+def placed(qkv: Tensor, geometry: Geometry, past: KeyValues | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries and keys whose plain product is the score (the bias is a fifth coordinate), and values."""
     queries, keys, values = split_heads(widened(qkv), len(geometry.nudge))
     nudge, bonus, temperature, roots = (part.to(queries.dtype) for part in geometry)
     if past is not None:
         keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
-    # bfloat16 would blur a sharp head's scores.
-    with torch.autocast(qkv.device.type, enabled=False):
-        keys, size = _on_sphere(keys), values.shape[-1]
-        # The bias is a fifth coordinate. To avoid a score matrix, PyTorch wants one size for all three.
+    with torch.autocast(qkv.device.type, enabled=False):  # bfloat16 would blur a sharp head
+        keys = _on_sphere(keys)
         queries = functional.pad(_on_sphere(queries @ nudge) * temperature[:, None, None], (0, 1), value=1)
-        parts = (queries, torch.cat([keys, _bias(keys, bonus, roots)], -1), values)
-        queries, keys, values = (functional.pad(part, (0, max(size, 8) - part.shape[-1])) for part in parts)
-        mask = ancestors_mask(layout, past)
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, scale=1
-        )
-    return mixed[..., :size].transpose(1, 2).flatten(2).to(qkv.dtype)
+        return queries, torch.cat([keys, _bias(keys, bonus, roots)], -1), values
+
+
+def mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    size = values.shape[-1]
+    # To avoid a score matrix, PyTorch wants one size for all three.
+    q, k, v = (functional.pad(part, (0, max(size, 8) - part.shape[-1])) for part in (queries, keys, values))
+    with torch.autocast(values.device.type, enabled=False):
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=1)
+    return mixed[..., :size]
+
+
+def attend(qkv: Tensor, geometry: Geometry, layout: Layout, past: KeyValues | None) -> Tensor:
+    mixed = mix(*placed(qkv, geometry, past), ancestors_mask(layout, past))
+    return mixed.transpose(1, 2).flatten(2).to(qkv.dtype)

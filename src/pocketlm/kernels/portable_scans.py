@@ -1,11 +1,13 @@
 """Recurrences in plain PyTorch, for any device, with no Python loop over the tokens."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .constants import constant
 from .layout import Layout
 from .portable import pick_rows
 from .systems import System
@@ -27,15 +29,23 @@ def transition_matrix(system: System) -> Tensor:
     )
 
 
-def doubling_scan(u: Tensor, system: System, state: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Each round doubles the stretch of the past that every state covers."""
-    power, states, reach = transition_matrix(system).T, u @ system.write.T, 1
-    if state is not None:
-        states = states + (layout.parent == -1)[..., None] * (state @ power)[:, None]
-    while reach < u.shape[1]:
+def doubled(added: Tensor, transition: Tensor, depth: Tensor) -> Tensor:
+    """The states, from what each token adds. Each round doubles the stretch of the past that they cover."""
+    power, states, reach = transition.T, added, 1
+    while reach < added.shape[1]:
         earlier = functional.pad(states[:, :-reach] @ power, (0, 0, reach, 0))
-        states = states + (layout.depth >= reach)[..., None] * earlier
+        states = states + (depth >= reach)[..., None] * earlier
         power, reach = power @ power, 2 * reach
+    return states
+
+
+def scan(
+    u: Tensor, system: System, state: Tensor | None, layout: Layout, recur: Callable[..., Tensor] = doubled
+) -> tuple[Tensor, Tensor]:
+    transition, added = transition_matrix(system), u @ system.write.T
+    if state is not None:
+        added = added + (layout.parent == -1)[..., None] * (state @ transition.T)[:, None]
+    states = recur(added, transition, layout.depth)
     final = pick_rows(states, layout.last[:, None])[:, 0]
     if state is not None:
         final = torch.where(layout.last[:, None] < 0, state, final)
@@ -50,7 +60,7 @@ def _roots(time: int, like: Tensor) -> Tensor:
 
 def _resolvents(transition: Tensor, z: Tensor) -> Tensor:
     """(I - z A)⁻¹ as [frequencies, size, size]."""
-    return torch.linalg.inv(torch.eye(len(transition), device=z.device) - z[:, None, None] * transition)
+    return torch.linalg.inv_ex(torch.eye(len(transition), device=z.device) - z[:, None, None] * transition)[0]
 
 
 def _solve_by_woodbury(factors: Tensor, z: Tensor, spectrum: Tensor) -> Tensor:
@@ -64,7 +74,7 @@ def _solve_by_woodbury(factors: Tensor, z: Tensor, spectrum: Tensor) -> Tensor:
     coupling = torch.eye(len(columns), device=z.device) + torch.einsum(
         "rn,snf->frs", factors[2:] + 0j, pulled
     )
-    corrections = torch.einsum("snf,fsr->rnf", pulled, torch.linalg.inv(coupling))
+    corrections = torch.einsum("snf,fsr->rnf", pulled, torch.linalg.inv_ex(coupling)[0])
     solved = torch.addcmul(own * spectrum, other, spectrum.index_select(1, partners))
     along = torch.view_as_complex((factors[2:] @ torch.view_as_real(solved).flatten(2)).unflatten(2, (-1, 2)))
     for index, correction in enumerate(corrections):
@@ -121,7 +131,7 @@ def chunked_memory_scan(
         return functional.pad(x, (0, columns, 0, 0, 0, extra)).unflatten(1, (-1, length)).unbind(2)
 
     queries, keys = qk.unflatten(-1, (2, heads, size)).unbind(2)
-    hold = gates.new_tensor([1.0, 0.0, 0.0])
+    hold = constant([1.0, 0.0, 0.0], gates)
     gates = torch.cat([gates, hold.expand(batch, extra, heads, 3)], 1).unflatten(1, (-1, length)).unbind(2)
     memory = functional.pad(torch.eye(size, dtype=v.dtype, device=v.device), (depth, 0))
     reads = []

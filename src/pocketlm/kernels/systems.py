@@ -29,8 +29,12 @@ class System(NamedTuple):
     factors: Any = None  # [2 + rank, size]
 
 
-def _like(xp: Any, values: np.ndarray, other: Any) -> Any:
-    return xp.asarray(values, dtype=other.dtype, device=other.device)
+def _like(xp: Any, values: np.ndarray, other: Any, dtype: Any = None) -> Any:
+    if xp is np:
+        return np.asarray(values, dtype or other.dtype)
+    from .constants import constant  # the runtime uses this module too, and has no PyTorch
+
+    return constant(values, other, dtype)
 
 
 def _softplus(xp: Any, x: Any) -> Any:
@@ -41,7 +45,7 @@ def _toeplitz(xp: Any, terms: Any, size: int) -> Any:
     """The lower-triangular matrix with `terms` down its diagonals. Tiny ones go, as denormals are slow."""
     lag = np.subtract.outer(np.arange(size), np.arange(size))
     terms = xp.where(xp.abs(terms) > 1e-20, terms, 0)
-    return terms[xp.asarray(np.abs(lag), device=terms.device)] * _like(xp, lag >= 0, terms)
+    return terms[_like(xp, np.abs(lag), terms, xp.int64)] * _like(xp, lag >= 0, terms)
 
 
 def gamma_system(xp: Any, method: str, write: Any, read: Any, skip: Any, raw_step: Any) -> System:
@@ -82,7 +86,7 @@ def dplr_system(
     """
     rank, size = amplitudes.shape
     states = np.arange(size)
-    pair = xp.asarray(states // 2, device=write.device)
+    pair = _like(xp, states // 2, write, xp.int64)
     rates = xp.exp(xp.clip(log_rates, *(math.log(rate) for rate in _RATE_RANGE)))
     paired = _like(xp, states < size - size % 2, write)
     decay, angle = xp.exp(-rates)[pair], (angles + rates * detuning)[pair] * paired

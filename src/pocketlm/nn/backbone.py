@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..config.model import ModelConfig
 from ..kernels.cpu.rotary import rotation_table
 from ..kernels.geometry import fibonacci_extended, golden_positions
+from ..kernels.head_loss import summed_loss
 from ..kernels.layout import Layout
 from ..kernels.portable import pick_rows
 from .block import AddNorm, Block
@@ -82,6 +83,11 @@ class Backbone(nn.Module):
             return out
         points = functional.normalize(out.unflatten(-1, (self.config.spheres, -1)), dim=-1)
         return points.flatten(-2) / self.config.spheres**0.5
+
+    def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The head's cross-entropy, in memory that does not grow with rows times vocabulary."""
+        head = self.embedding if self.head is None else self.head
+        return summed_loss(hidden.flatten(0, -2), head.weight, getattr(head, "bias", None), targets.flatten())
 
     def _embedded(self, inputs: Tensor, seen: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor | None]:
         embedded = self.embedding(inputs).to(self.embedding.weight.dtype)

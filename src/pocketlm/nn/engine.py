@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from ..kernels import ops
+from ..kernels.head_loss import rows_at_once
 from ..kernels.layout import Layout
 from ..kernels.merging import cheapest_rows, padded_matrix, side_by_side
 from ..runtime.engine import Scores
 from .backbone import Backbone, BackboneState
 from .devices import thread_count
-from .picking import last_targets, picked_losses
+from .picking import last_targets, picked
 
 _BATCH_TOKENS = 4096
 
@@ -73,11 +74,15 @@ class TorchEngine:
         else:
             rows = cheapest_rows([window[:-1] for window in windows], config.pairs_a_token, self._device)
         slots, targets = last_targets(rows, windows, counts)
-        losses, logits = picked_losses(
-            self._model, self._model.hidden(rows.tokens, None, rows.layout, carried)[0], slots, targets
+        hidden, wanted = picked(
+            self._model.hidden(rows.tokens, None, rows.layout, carried)[0], slots, targets
         )
-        hits, cuts = logits.argmax(-1).cpu().numpy() == targets, np.cumsum(counts)[:-1]
-        return list(zip(np.split(losses.cpu().numpy(), cuts), np.split(hits, cuts), strict=True))
+        size, losses, hits = rows_at_once(config.vocab_size, self._device), [], []
+        for some, theirs in zip(hidden.split(size), wanted.split(size), strict=True):
+            losses.append(ops.cross_entropy(logits := self._model.project(some), theirs))
+            hits.append(logits.argmax(-1) == theirs)
+        cut = (np.split(torch.cat(parts).cpu().numpy(), np.cumsum(counts))[:-1] for parts in (losses, hits))
+        return list(zip(*cut, strict=True))
 
     def reset(self) -> None:
         self._state = None

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..kernels import ops
+from ..kernels.constants import sent
 from ..kernels.merging import Rows
-from .backbone import Backbone
 
 
 def last_targets(
@@ -21,13 +19,10 @@ def last_targets(
     return np.concatenate([slots for slots, _ in ends]), np.concatenate([tokens for _, tokens in ends])
 
 
-def picked_losses(
-    model: Backbone, hidden: Tensor, slots: np.ndarray, targets: np.ndarray
-) -> tuple[Tensor, Tensor]:
-    """Losses and logits. Their number is rounded up meanwhile, as each new shape costs some set-up."""
+def picked(hidden: Tensor, slots: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Rows and their targets. Each new shape costs some set-up, so idle rows round their number up."""
     count = len(slots)
     padded = np.zeros((2, count + -count % max(16, 1 << max(0, count.bit_length() - 5))), np.int64)
-    padded[:, :count] = slots, targets
-    picked, wanted = torch.from_numpy(padded).to(hidden.device)
-    logits = model.project(hidden.flatten(0, 1).index_select(0, picked))
-    return ops.cross_entropy(logits, wanted)[:count], logits[:count]
+    padded[1], padded[:, :count] = -1, (slots, targets)
+    rows, wanted = sent(padded, hidden.device)
+    return hidden.flatten(0, 1).index_select(0, rows), wanted

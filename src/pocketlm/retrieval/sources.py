@@ -100,7 +100,7 @@ def _record(record: Any, kind: str, number: int, path: Path, text_field: str) ->
 
 def read_records(path: Path) -> list[Section]:
     """The lines of a file as JSON records, whatever its name."""
-    return [_record(*found, path, "text") for found in json_lines(path, read_text(path))]
+    return [_record(*found, path, "text") for found in json_lines(path, [read_text(path)])]
 
 
 def sections(path: Path, text_field: str, encoding: str | None) -> list[Section]:

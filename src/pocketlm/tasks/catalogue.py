@@ -34,6 +34,9 @@ _SET_BY_THE_TASK = frozenset(
         "keep_best",
         "split",
         "schedule",
+        "stream",
+        "accumulate",
+        "cuda_graphs",
     }
 )
 _MAX_SIZE = 2**16

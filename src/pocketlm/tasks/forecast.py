@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..data.table import read_series
+from ..data.series import read_series
 from ..errors import PocketError
 from .base import Examples, Task
 

@@ -10,7 +10,7 @@ from ..config.training import RunConfig
 from ..data.batches import Shuffled
 from ..kernels.merging import Rows, cheapest_rows
 from ..nn import Backbone
-from ..nn.picking import last_targets, picked_losses
+from ..nn.picking import last_targets, picked
 from .loop import Objective, Position
 
 Window = tuple[np.ndarray, int]  # tokens, and how many at their end are targets
@@ -37,6 +37,8 @@ class Completions(Objective):
             for tokens, count in zip(inputs, counts, strict=True):
                 replaced = np.flatnonzero(random.random(count - 1) < self._config.token_dropout)
                 tokens[-1 - replaced] = random.choice(pool, len(replaced))
-        rows = self._laid_out(inputs)
-        hidden, _ = model.hidden(rows.tokens, None, rows.layout)
-        yield picked_losses(model, hidden, *last_targets(rows, windows, counts))[0].mean()
+        for part in self.ranks.parts(size, self._config.accumulate):
+            rows = self._laid_out(inputs[part])
+            hidden, _ = model.hidden(rows.tokens, None, rows.layout)
+            summed = model.summed_loss(*picked(hidden, *last_targets(rows, windows[part], counts[part])))
+            yield summed / sum(counts)

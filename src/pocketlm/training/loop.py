@@ -1,20 +1,26 @@
 """The training loop, for any objective."""
 
+import copy
+import itertools
 import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..config.mixers import added_mixers
 from ..config.training import TrainingConfig
 from ..errors import DivergedError
 from ..nn import Backbone
 from .machine import Machine
 from .optimizer import Optimizer
+from .ranks import Ranks
+from .readback import Readback
 
 
 @dataclass
@@ -34,6 +40,7 @@ class Position:
 class Objective(ABC):
     step_tokens: int  # the tokens that the latest step trained on, counted as if nothing were merged
     epoch_tokens: float
+    ranks = Ranks()  # set by the trainer; each process yields the parts of its own share
     rehearsal_points: tuple[float, ...] = (1.0,)  # a point of progress for each shape of batch
 
     @abstractmethod
@@ -45,6 +52,17 @@ class Objective(ABC):
         return {}
 
 
+class _NextPart(nn.Module):
+    """DistributedDataParallel needs each forward pass to be a call of the module that it wraps."""
+
+    def __init__(self, model: Backbone) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, parts: Iterator[Tensor]) -> Tensor | None:
+        return next(parts, None)
+
+
 class Trainer:
     def __init__(
         self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine
@@ -53,7 +71,14 @@ class Trainer:
         self.config, self.machine = config, machine
         self.optimizer = Optimizer(model, config, machine.dtype)
         self.position = Position()
-        self._forward: Backbone = torch.compile(model) if machine.compiled else model  # type: ignore[assignment]
+        self._forward, self._readback, objective.ranks = model, Readback(), machine.ranks
+        if machine.compiled:
+            self._forward = copy.copy(model)  # it shares the weights, and leaves validation uncompiled
+            self._forward.hidden = torch.compile(model.hidden)  # type: ignore[method-assign]
+        self._next_part: nn.Module = _NextPart(model)
+        if machine.ranks.count > 1:
+            options = {"broadcast_buffers": False, "find_unused_parameters": bool(added_mixers())}
+            self._next_part = nn.parallel.DistributedDataParallel(self._next_part, **options)  # type: ignore[arg-type]
         self._slow_step = 0.0
 
     def state(self) -> dict[str, Tensor]:
@@ -106,16 +131,19 @@ class Trainer:
         margin = max(2 * self._slow_step, min(0.003 * limit, 0.25))
         return self.position.steps > 0 and (self.progress() >= 1 or self.position.seconds + margin > limit)
 
-    def _step(self, progress: float, rate: float) -> float:
-        parts, total = self.objective.losses(self._forward, self.position, progress), torch.zeros(())
-        while True:
-            with self.machine.forward_pass():
-                loss = next(parts, None)
-            if loss is None:
-                self.optimizer.step(rate)
-                return total.item()
-            loss.backward()
-            total = total + loss.detach()
+    def _step(self, progress: float, rate: float) -> Tensor:
+        """Returns this process's part of the loss."""
+        parts, count = self.objective.losses(self._forward, self.position, progress), self.machine.ranks.count
+        total = torch.zeros((), device=self.machine.device)
+        for later in reversed(range(self.config.accumulate)) if count > 1 else itertools.repeat(0):
+            with self._next_part.no_sync() if later else nullcontext():  # type: ignore[operator]
+                with self.machine.forward_pass():
+                    if (loss := self._next_part(parts)) is None:
+                        break
+                (loss * count if count > 1 else loss).backward()  # the processes' gradients are averaged
+            total += loss.detach()
+        self.optimizer.step(rate)
+        return total
 
     def rehearse(self) -> None:
         """Take steps and undo them, so that compiling and first allocations stay outside the budget."""
@@ -125,20 +153,24 @@ class Trainer:
             self._step(progress, 0.0)
         for name, value in self.state().items():
             value.copy_(saved[name])
+        if self.machine.device.type == "cuda":
+            torch.cuda.synchronize(self.machine.device)
 
     def steps(self) -> Iterator[Position]:
         """Train, yielding after each step. Time spent by the caller is not counted."""
-        position = self.position
+        position, ranks = self.position, self.machine.ranks
         while not self.finished():
             started, cpu_started = time.perf_counter(), time.process_time()
             # Dropout depends on the step alone, so a resumed run needs no generator state.
-            _seed_generator(self.machine.device, (self.config.seed * 1_000_003 + position.steps) % 2**63)
-            loss = self._step(self.progress(), self.learning_rate())
+            seed = self.config.seed * 1_000_003 + position.steps * ranks.count + ranks.own
+            _seed_generator(self.machine.device, seed % 2**63)
+            loss = self._readback.exchange(self._step(self.progress(), self.learning_rate()))
+            # All go by the first one's clock, so they agree on the rate and on when to stop.
+            loss, elapsed = ranks.summed([loss, (time.perf_counter() - started) * ranks.first])
             if not math.isfinite(loss):
                 raise DivergedError(
                     f"the loss became {loss} at step {position.steps + 1}; lower learning_rate"
                 )
-            elapsed = time.perf_counter() - started
             if governor := self.machine.governor:
                 governor.record(elapsed, time.process_time() - cpu_started)
                 if governor.threads != torch.get_num_threads():
@@ -149,6 +181,7 @@ class Trainer:
             position.seconds += elapsed
             position.loss = loss
             yield position
+        self._readback.settle()
 
 
 def _seed_generator(device: torch.device, seed: int) -> None:

@@ -5,16 +5,17 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from ..config.training import RunConfig, TrainingConfig
 from ..errors import PocketError
-from ..kernels import ops
+from ..kernels import gpu, ops
 from ..kernels.cpu.target import NATIVE_BFLOAT16
 from ..nn.devices import thread_count
 from ..threads import ThreadGovernor, checked_threads
+from .ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,43 @@ class Machine:
     fused: bool
     compiled: bool
     governor: ThreadGovernor | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+    gpu_kernels: set[str] = field(default_factory=set)  # those that have run
 
     @classmethod
-    def for_run(cls, config: TrainingConfig, device: torch.device, threads: int | None = None) -> "Machine":
+    def for_run(
+        cls,
+        config: TrainingConfig,
+        device: torch.device,
+        threads: int | None = None,
+        ranks: Ranks | None = None,
+    ) -> "Machine":
         lowered = native_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16"
-        fused = device.type == "cpu" and config.kernels == "auto" and not config.compile
+        fused = device.type != "mps" and config.kernels == "auto" and not config.compile
         # The number of threads affects rounding, so it may vary only in a run that cannot repeat anyway.
-        adapts = device.type == "cpu" and config.time and not threads
+        adapts = device.type == "cpu" and config.time and not threads and (ranks or Ranks()).count == 1
         governor = ThreadGovernor(torch.get_num_threads()) if adapts else None
-        return cls(device, torch.bfloat16 if lowered else torch.float32, fused, config.compile, governor)
+        dtype = torch.bfloat16 if lowered else torch.float32
+        return cls(device, dtype, fused, config.compile, governor, ranks or Ranks())
 
     @property
     def name(self) -> str:
-        path = "numba" if self.fused else "torch.compile" if self.compiled else "torch"
+        numba = self.fused and self.device.type == "cpu"
+        path = "numba" if numba else "torch.compile" if self.compiled else "torch"
+        path += f"+triton({','.join(sorted(kernels))})" if (kernels := self.gpu_kernels - {"graphs"}) else ""
+        path += "+graphs" * ("graphs" in self.gpu_kernels)
         return f"{self.device.type}/{path}/{str(self.dtype).removeprefix('torch.')}"
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        lowered = self.dtype != torch.float32
-        with ops.fused_kernels(self.fused), torch.autocast(self.device.type, torch.bfloat16, enabled=lowered):
-            yield
+        lowered, token = self.dtype != torch.float32, gpu.ran.set(self.gpu_kernels)
+        # A CUDA graph cannot hold autocast's cache, and each weight is used once a pass anyway.
+        options = {"enabled": lowered, "cache_enabled": self.device.type != "cuda"}
+        try:
+            with ops.fused_kernels(self.fused), torch.autocast(self.device.type, torch.bfloat16, **options):
+                yield
+        finally:
+            gpu.ran.reset(token)
 
 
 def native_bfloat16(device: torch.device) -> bool:
@@ -77,7 +95,8 @@ def check_memory(run: RunConfig, machine: Machine) -> None:
     else:
         return
     model = run.model
-    per_token = model.layers * (8 * model.width + 2 * model.hidden_width) + 2 * model.vocab_size
+    per_token = model.layers * (8 * model.width + 2 * model.hidden_width)
+    per_token //= machine.ranks.count * run.training.accumulate
     needed = (
         16 * model.rough_parameters
         + machine.dtype.itemsize * per_token * run.training.batch_size * model.context
@@ -85,5 +104,5 @@ def check_memory(run: RunConfig, machine: Machine) -> None:
     if needed > available:
         raise PocketError(
             f"this run needs over {needed / 2**30:,.0f} GiB of memory, out of {available / 2**30:,.0f}: "
-            "lower width, layers, context or batch_size"
+            "lower width, layers, context or batch_size, or raise accumulate"
         )

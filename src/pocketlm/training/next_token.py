@@ -1,6 +1,6 @@
 """The language-model objective."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..config.training import RunConfig
 from ..data.batches import Windows
-from ..kernels import ops
+from ..kernels.constants import sent
 from ..kernels.layout import Layout
 from ..nn import Backbone
+from .graphed import Graphed
 from .loop import Objective, Position
 
 _SHORT_ROW = 128
@@ -34,7 +35,9 @@ class NextToken(Objective):
         self.step_tokens = run.training.batch_size * self._context
         self.epoch_tokens = len(self._windows)
         self.rehearsal_points = (1.0, 0.0) if self._row_length(0.0) < self._context else (1.0,)
-        self._plain: dict[int, Layout] = {}
+        self._plain: dict[torch.Size, Layout] = {}
+        graphed = run.training.cuda_graphs and device.type == "cuda"
+        self._summed: Callable[..., Tensor] = Graphed(self._loss) if graphed else self._loss
 
     def _row_length(self, progress: float) -> int:
         """Short rows attend faster and mix more places into a batch; the full context comes last."""
@@ -52,13 +55,12 @@ class NextToken(Objective):
             random = np.random.default_rng([self._config.seed, position.steps])
             replaced = (random.random(inputs.shape) < self._config.token_dropout) & ~starts
             inputs[replaced] = random.choice(inputs.ravel(), replaced.sum())
-        logits, _ = model(torch.from_numpy(inputs).to(self._device), None, self._layout(starts))
-        yield ops.cross_entropy(logits, torch.from_numpy(rows[:, 1:]).to(self._device)).mean()
+        for part in self.ranks.parts(len(rows), self._config.accumulate):
+            batch = [sent(array[part], self._device) for array in (inputs, rows[:, 1:], starts)]
+            yield self._summed(model, *batch[: 2 + bool(starts[part].any())]) / self.step_tokens
 
-    def _layout(self, starts: np.ndarray) -> Layout:
-        batch, time = starts.shape
-        if starts.any():
-            return Layout.packed(torch.from_numpy(starts).to(self._device))
-        if time not in self._plain:
-            self._plain[time] = Layout.plain(batch, time, self._device)
-        return self._plain[time]
+    def _loss(self, model: Backbone, inputs: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
+        if inputs.shape not in self._plain:
+            self._plain[inputs.shape] = Layout.plain(inputs.shape[0], inputs.shape[1], self._device)
+        layout = self._plain[inputs.shape] if starts is None else Layout.packed(starts)
+        return model.summed_loss(model.hidden(inputs, None, layout)[0], targets)

@@ -22,6 +22,7 @@ from ..text import utf8
 from .loop import Trainer
 from .machine import Machine
 from .next_token import NextToken
+from .ranks import Ranks
 from .training_text import TrainingText
 
 # Widths and depths, each with about twice the weights of the last.
@@ -108,7 +109,7 @@ def measure_speed(machine: Machine, ternary: bool) -> float:
         shaped({"steps": 6, "vocab_size": 1024, "batch_size": batch, "ternary": ternary}, width, layers)
     )
     stream = np.random.default_rng(0).integers(1, run.model.vocab_size, 2**16)
-    eager = dataclasses.replace(machine, compiled=False)
+    eager = dataclasses.replace(machine, compiled=False, ranks=Ranks(), gpu_kernels=set())
     torch.manual_seed(0)
     trainer = Trainer(Backbone(run.model), NextToken(stream, 0, run, machine.device), run.training, eager)
     trainer.rehearse()
@@ -126,14 +127,22 @@ def _common_characters(documents: list[str]) -> int:
 
 class Planner:
     def __init__(
-        self, given: dict[str, Any], documents: list[str], speed: float | None, fine_tuning: bool
+        self,
+        given: dict[str, Any],
+        documents: list[str],
+        speed: float | None,
+        fine_tuning: bool,
+        whole: float = 1,
     ) -> None:
-        """`speed` comes from `measure_speed`. Other budgets than time have none."""
+        """`speed` comes from `measure_speed`. Other budgets than time have none.
+
+        The corpus is `whole` times as large as the documents.
+        """
         given = given if given.get("schedule", "windows") == "windows" else _ON_A_TRIE | given
         self._given, self._documents, self._speed, self._fine_tuning = given, documents, speed, fine_tuning
         drafted = draft(given)
         self._model, self._training = drafted.model, drafted.training
-        self._bytes = sum(len(utf8(document)) for document in documents)
+        self._bytes, self._whole = whole * sum(len(utf8(document)) for document in documents), whole
 
     def _step_tokens(self, total: float | None = None) -> float:
         if "batch_size" in self._given:
@@ -181,7 +190,7 @@ class Planner:
         width, layers = self._size(math.inf)
         readable = self._affordable_tokens(ModelConfig(width=width, layers=layers, vocab_size=len(tokenizer)))
         limit = max(_ALWAYS_READ, round(2 * readable * characters_a_token))
-        return limit if limit < sum(map(len, self._documents)) else None
+        return limit if limit < self._whole * sum(map(len, self._documents)) else None
 
     def _rows(self, size: tuple[int, int], model: ModelConfig, corpus_tokens: int) -> dict[str, Any]:
         """Under a budget of steps these ignore the given shape, so that two shapes see the same batches."""
@@ -202,7 +211,10 @@ class Planner:
                 context,
             )
             context = max(1, corpus_tokens - 1)
-        rows = {"context": context, "batch_size": max(1, round(step_tokens / context))}
+        rows = {
+            "context": context,
+            "batch_size": max(self._training.accumulate, round(step_tokens / context)),
+        }
         return rows | {"short_rows": 0.0 if "batch_size" in self._given else 0.6}
 
     def _optimisation(self, run: RunConfig, corpus_tokens: int) -> dict[str, Any]:

@@ -9,7 +9,16 @@ from typing import Any
 import torch
 
 from ..errors import PocketError
-from ..formats.files import Tensors, damaged, json_bytes, read_tensors, write_atomically, write_tensors
+from ..formats.files import (
+    Tensors,
+    damaged,
+    json_bytes,
+    parse_record,
+    read_bytes,
+    read_tensors,
+    write_atomically,
+    write_tensors,
+)
 from ..formats.folder import MODEL_FILES, RUN_FORMAT, RUN_RECORD, RUN_VERSION
 from ..formats.locks import held
 from ..nn.weights import to_arrays
@@ -39,6 +48,14 @@ class RunFolder:
         if (found := self.existing_files()) and not (resume or overwrite):
             options = "--resume or --overwrite" if resumable else "--overwrite"
             raise PocketError(f"{self.path} already holds {found[0]}: choose another --out, or add {options}")
+
+    def is_unfinished(self) -> bool:
+        if not all((self.path / name).exists() for name in (CHECKPOINT, RUN_RECORD)):
+            return False
+        record = parse_record(
+            read_bytes(self.path / RUN_RECORD), self.path / RUN_RECORD, RUN_FORMAT, RUN_VERSION
+        )
+        return record.get("status") in ("running", "interrupted")
 
     def locked(self) -> AbstractContextManager[None]:
         return held(self.path / ".lock")
@@ -71,12 +88,13 @@ class RunFolder:
     def read_checkpoint(self) -> tuple[Tensors, dict[str, Any]]:
         return read_tensors(self.path / CHECKPOINT, FORMAT, VERSION)
 
-    def restore(self, trainer: Trainer, tensors: Tensors, record: dict[str, Any]) -> None:
+    def restore(self, trainer: Trainer, tensors: Tensors, record: dict[str, Any], writes: bool) -> None:
         """Move the trainer's part out of `tensors`, and drop log rows from after the checkpoint."""
         for name, live in trainer.state().items():
             if name not in tensors or tensors[name].shape != live.shape:
                 raise damaged(self.path / CHECKPOINT, f"it has no tensor {name} of shape {list(live.shape)}")
             live.copy_(torch.from_numpy(tensors.pop(name)))
         trainer.position = Position(**record["position"])
-        with (self.path / METRICS).open("a") as file:
-            file.truncate(min(record["logged"], file.tell()))
+        if writes:
+            with (self.path / METRICS).open("a") as file:
+                file.truncate(min(record["logged"], file.tell()))

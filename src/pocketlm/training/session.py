@@ -77,10 +77,10 @@ class Session:
         self._cut = partial(RollingText, valid, tokenizer, run.model.context)
         self._valid = self._cut(run.model.history)
         self._identity = {"settings": run_settings(run)} | identity
-        self._best = _Best()
+        self._best, self._ranks = _Best(), trainer.machine.ranks
 
     def restore(self, tensors: Tensors, record: dict[str, Any]) -> None:
-        self._folder.restore(self._trainer, tensors, record)
+        self._folder.restore(self._trainer, tensors, record, self._ranks.first)
         if record["best"]:
             bits_per_byte, step = record["best"]
             self._best = _Best(
@@ -146,7 +146,7 @@ class Session:
                     started = time.monotonic()
                     self._note_if_best(self._validate()["bits_per_byte"])
                     validated_at, validation_cost = position.seconds, time.monotonic() - started
-                if stop.is_set():
+                if self._ranks.summed([stop.is_set()])[0]:
                     self.save("interrupted")
                     raise KeyboardInterrupt(
                         f"Saved step {position.steps}; add --resume to the same command to go on."
@@ -155,6 +155,14 @@ class Session:
                     self.save("running")
                     saved_at = time.monotonic()
                 before = progress
+
+    def follow(self) -> dict[str, Any]:
+        """What every process but the first does instead of `run`."""
+        with _deferred_stop() as stop:
+            for _ in self._trainer.steps():
+                if self._ranks.summed([stop.is_set()])[0]:
+                    raise KeyboardInterrupt
+        return {}
 
     def _perplexities(self, rolling: dict[str, float]) -> dict[str, float]:
         """The protocols of research on tries, which cost too much at a long context."""

@@ -22,16 +22,21 @@ log = logging.getLogger(__name__)
 
 
 class TrainingText:
-    def __init__(self, documents: list[str], tokenizer: Tokenizer, limit: int | None) -> None:
-        documents, self._end = sample(documents, limit), tokenizer.end_of_text
-        self._start = tokenizer.start_of_text
-        prompted = isinstance(documents[0], Prompted)
-        self._records = list(encode_parts(documents, tokenizer)) if prompted else []
-        self._stream = token_stream([] if prompted else documents, tokenizer)
+    def __init__(self, text: list[str] | np.ndarray, tokenizer: Tokenizer, limit: int | None) -> None:
+        """From documents, or from a stream of tokens."""
+        self._start, self._end = tokenizer.start_of_text, tokenizer.end_of_text
+        self._records: list[tuple[np.ndarray, np.ndarray]] = []
+        if not isinstance(text, np.ndarray):
+            if isinstance((text := sample(text, limit))[0], Prompted):
+                self._records, text = list(encode_parts(text, tokenizer)), []
+            text = token_stream(text, tokenizer)
+        self._stream = text
         self.record_lengths = [len(given) + len(completion) for given, completion in self._records]
         self.tokens = sum(self.record_lengths) or len(self._stream) - 1
 
     def check(self, run: RunConfig) -> None:
+        if run.training.accumulate > run.training.batch_size:
+            raise PocketError(f"a batch has {run.training.batch_size} rows to divide: lower accumulate")
         if self._records and (run.training.schedule != "windows" or run.training.compile):
             raise PocketError(
                 "prompt and completion records need schedule=windows and compile=false: set those"

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...config.memory import NORM_EPS, DeltaSettings, GatedMemorySettings, LinearSettings, SelectiveSettings
 from ...kernels import ops, scans
+from ...kernels.constants import constant
 from ...kernels.layout import Layout
 from ...kernels.portable import Heads, last_rows, widened
 from ..linear import StackedLinear
@@ -52,11 +53,13 @@ class _GatedMemory(nn.Module):
         qkv, keys = self.qkv(x), 2 * self.heads * self.size
         qk, v = ops.short_conv(qkv, self.taps, layout, recent).split([keys, qkv.shape[2] - keys], 2)
         opened = widened(self.gates(x)).unflatten(2, (self.heads, -1, 1)).sigmoid()
-        rule = opened.new_tensor(self.rule)
+        rule = constant(self.rule, opened)
         gates = rule[0] + (opened * rule[1:]).sum(3)
-        y, memory = scans.memory(
-            _unit_heads(qk, 2 * self.heads, self.size**-0.5, layout), v, gates, memory, layout, self.erases
+        qk, shifts = (
+            _unit_heads(qk, 2 * self.heads, self.size**-0.5, layout),
+            any(row[1] for row in self.rule),
         )
+        y, memory = scans.memory(qk, v, gates, memory, layout, self.erases, shifts)
         y = ops.gate(_unit_heads(y, self.heads, 1.0, layout), self.output_gate(x), False)
         return self.out(y), MemoryState(memory, last_rows(qkv, recent, layout, len(self.taps) - 1))
 
@@ -94,8 +97,8 @@ class LinearAttention(nn.Module):
         # exp(x), not elu(x) + 1, which rounds to zero far sooner.
         qk, v = torch.where(qk > 0, qk + 1, qk.clamp(max=0).exp()), self.v(x)
         ones = v.new_ones(*x.shape[:2], self.heads)
-        gates = widened(ones[..., None]) * widened(v.new_tensor(LinearSettings.RULE[0]))
-        summed, values = scans.memory(qk, v, gates, values, layout, False)
-        weights, keys = scans.memory(qk, ones, gates, keys, layout, False)
+        gates = widened(ones[..., None]) * widened(constant(LinearSettings.RULE[0], v))
+        summed, values = scans.memory(qk, v, gates, values, layout, False, False)
+        weights, keys = scans.memory(qk, ones, gates, keys, layout, False, False)
         mixed = summed.unflatten(2, (self.heads, -1)) / (weights[..., None] + NORM_EPS)
         return self.out(mixed.flatten(2)), (values, keys)

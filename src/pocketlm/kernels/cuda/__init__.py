@@ -1,0 +1,1 @@
+"""Triton kernels. Only `kernels/gpu.py` imports them, and it checks each before its first use."""
