@@ -73,3 +73,14 @@ def packed_model(ternary_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("packed") / "model.pocket"
     pocketlm.export(ternary_model, out)
     return out
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--effort", type=int, default=2, help="kills of each command, and a multiple of fuzz cases"
+    )
+
+
+@pytest.fixture
+def effort(request):
+    return request.config.getoption("effort")

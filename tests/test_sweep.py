@@ -151,3 +151,14 @@ def test_from_a_poor_start_to_a_config_that_train_takes(tmp_path):
     assert all(
         used[key] == best[key] == result["settings"][key] for key in ("learning_rate", "optimizer", "steps")
     )
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
+def test_a_cut_journal_is_rebuilt_from_the_record(kept, tmp_path):
+    searched(tmp_path, lambda s: s["dropout"], 5)
+    content = (journal := tmp_path / "optuna.journal").read_bytes()
+    journal.write_bytes(content[: int(kept * len(content))])
+    search, _, trials = searched(tmp_path, lambda s: s["dropout"], 8)
+    with search._proposer._study(trials, 0) as study:
+        told = {trial.user_attrs["number"]: trial.value for trial in study.trials if trial.value is not None}
+    assert told == {trial["number"]: trial["value"] for trial in trials[1:]} and len(told) == 8

@@ -42,8 +42,8 @@ def test_numbers_without_a_header_come_back_exactly(values, separator, tmp_path_
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b\n1,2\n3,\n5,6\n7,8", "line 3: column 'b' holds ''"),
-        ("a,b\n1,2\n3,NaN\n5,6\n7,8", "line 3: column 'b' holds 'NaN'"),
+        ("a,b\n1,2\n3,high\n5,6\n7,8", "line 3: column 'b' holds 'high'"),
+        ("d,b\n2024-01-13,1\nSubtotal,1\n2024-01-14,3\n2024-01-15,4", "line 3: this row has no date"),
         ("a,b\n1,2\n3,4,5\n5,6\n7,8", "line 3: 3 cells"),
         ("a,b\nx,y\nz,w", "no column of numbers"),
         ("date,b\n2024-01-13,1\n2024-01-13,2\n2024-01-14,3\n2024-01-14,4", "several rows for one"),
@@ -54,3 +54,14 @@ def test_numbers_without_a_header_come_back_exactly(values, separator, tmp_path_
 def test_a_bad_table_is_named(text, message, tmp_path):
     with pytest.raises(PocketError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("gap", ["", "NaN", "n/a", "#N/A", "-"])
+def test_a_long_gap_keeps_its_column_and_its_rows(gap, tmp_path):
+    text = "a,b\n" + "".join(f"{row},{gap if 140 < row < 210 else -row}\n" for row in range(300))
+    names, values = read(tmp_path, text)
+    assert (names, np.isnan(values).sum(0).tolist(), values[-1].tolist()) == (
+        ["a", "b"],
+        [0, 69],
+        [299, -299],
+    )

@@ -1,4 +1,3 @@
-import re
 import textwrap
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +6,16 @@ from typer import Argument, Option
 
 import pocketlm
 
-from .shared import AsJson, Assignments, Encoding, Threads, announcing_interrupt, print_json, report
+from .shared import (
+    AsJson,
+    Assignments,
+    Encoding,
+    Threads,
+    announcing_interrupt,
+    print_json,
+    printable,
+    report,
+)
 
 IndexPath = Annotated[Path, Argument(metavar="INDEX", help="A folder from `index`.")]
 Embedder = Annotated[str | None, Option(help="A Hugging Face name, a model's path, or none.")]
@@ -26,19 +34,12 @@ def _options(assignments: list[str] | None, keywords_only: bool, threads: int | 
     return {"set": parse_assignments(assignments or ()), "keywords_only": keywords_only, "threads": threads}
 
 
-def _printable(text: object) -> str:
-    """A document must not be able to send the terminal commands."""
-    return re.sub(r"[\x00-\x20\x7f-\x9f]+", " ", str(text))
-
-
 def _print_hits(hits: list[dict[str, Any]]) -> None:
     for rank, hit in enumerate(hits, 1):
         place = [hit["source"], *(f"{key} {hit[key]}" for key in ("page", "line", "record") if key in hit)]
         place += [] if str(hit["id"]).startswith(hit["source"]) else [f"id {hit['id']}"]
-        print(f"{rank}. {_printable(', '.join(place))}  ({hit['score']:.2f})")
-        print(
-            textwrap.fill(_printable(hit["text"]), 100, initial_indent="   ", subsequent_indent="   "), "\n"
-        )
+        print(f"{rank}. {printable(', '.join(place))}  ({hit['score']:.2f})")
+        print(textwrap.fill(printable(hit["text"]), 100, initial_indent="   ", subsequent_indent="   "), "\n")
 
 
 def index(
@@ -117,7 +118,7 @@ def ask(
     if result["answer"] is None:
         print("Nothing relevant was found. `pocketlm search` shows what comes nearest.\n")
     else:
-        print(f"{_printable(result['answer'])}\n\nFrom passage {result['passage'] + 1} of these:\n")
+        print(f"{printable(result['answer'])}\n\nFrom passage {result['passage'] + 1} of these:\n")
         _print_hits(result["passages"])
     print(", ".join(f"{stage} {spent:.0f} ms" for stage, spent in result["milliseconds"].items()))
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -50,6 +51,11 @@ Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", callback=_load_plugins, help="A Python file that registers a mixer."),
 ]
+
+
+def printable(text: object) -> str:
+    """A document must not be able to send the terminal commands."""
+    return re.sub(r"[\x00-\x20\x7f-\x9f]+", " ", str(text))
 
 
 def print_json(result: Mapping[str, Any]) -> None:

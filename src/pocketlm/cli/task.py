@@ -18,6 +18,8 @@ from .shared import (
     Ternary,
     Threads,
     TrainDevice,
+    print_table,
+    printable,
     report,
 )
 
@@ -35,6 +37,8 @@ def task(
     items: Annotated[int | None, Option(help="Items to copy, or pairs to recall.")] = None,
     curriculum: Annotated[bool, Option("--curriculum", help="Start with short sequences.")] = False,
     size: Annotated[str | None, Option(help="Of the sinusoids: simple, moderate or long.")] = None,
+    ahead: Annotated[int | None, Option(help="Rows to forecast past the end of the CSV.")] = None,
+    out: Annotated[Path | None, Option(help="A CSV to write those rows to.")] = None,
     plot: Annotated[Path | None, Option(help="The PNG to write; a new task-NAME.png by default.")] = None,
     no_plot: Annotated[bool, Option("--no-plot", help="Write no picture.")] = False,
     preset: Preset = None,
@@ -72,8 +76,16 @@ def task(
         length=length,
         classes=classes,
         items=items,
+        ahead=ahead,
+        out=out,
     )
-    report(
-        {key: value for key, value in result.items() if as_json or (key != "settings" and value is not None)},
-        as_json,
-    )
+    brief = {k: v for k, v in result.items() if k not in ("settings", "forecast") and v is not None}
+    report(result if as_json else brief, as_json)
+    if "forecast" in result and not as_json and not out:
+        print()
+        print_table(
+            [
+                {"steps ahead": str(step)} | {printable(name): f"{value:.6g}" for name, value in row.items()}
+                for step, row in enumerate(result["forecast"], 1)
+            ]
+        )

@@ -26,7 +26,7 @@ from ..formats.reader import read_model
 from ..formats.stored import StoredModel, with_context
 from ..nn import Backbone
 from ..nn.devices import choose_device
-from ..nn.weights import load_weights
+from ..nn.weights import backbone_of
 from ..training import plan
 from ..training.inherit import inherited_settings, resumed_settings
 from ..training.loop import Trainer
@@ -172,13 +172,12 @@ def train(
         check_memory(run, machine)
 
         torch.manual_seed(run.training.seed)
-        model = Backbone(run.model)
-        if origin:
-            load_weights(model, with_context(origin, run.model.context))
+        start = with_context(origin, run.model.context) if origin else None
+        model = backbone_of(start, run.model) if start else Backbone(run.model)
         objective = text.tokenized(vocabulary, run.training.text_limit).objective(run, torch_device)
         trainer = Trainer(model, objective, run.training, machine)
         session = Session(folder, run, trainer, vocabulary, text.valid, identity)
-        origin = None
+        origin = start = None
         trainer.rehearse()
         _announce(run, trainer, vocabulary)
         with folder.locked() if ranks.first else nullcontext():

@@ -28,7 +28,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise PocketError(f"--set {assignment}: write it as KEY=VALUE")
         try:
             values[key] = tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             values[key] = None if value == "null" else value
     return values
 
@@ -60,8 +60,8 @@ def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
 def read_settings(path: str | Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(Path(path)))
-    except tomllib.TOMLDecodeError as error:
-        raise PocketError(f"{path} is not valid TOML: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise PocketError(f"{path} is not valid TOML ({error}): mend that, and put text in quotes") from None
 
 
 def has_budget(values: Mapping[str, Any]) -> bool:

@@ -27,8 +27,8 @@ class SearchSettings(Settings):
     query_prefix: str = ""
     precision: Literal["int8", "float32"] = "int8"
     embedder_weight: Fraction = 0.5  # against BM25
-    reranker_weight: NonNegativeFloat = 0.1  # of a logit, against the first stage
-    rerank_margin: NonNegativeFloat = 0.3  # only what the first stage puts this close to its best
+    reranker_weight: NonNegativeFloat = 0.4  # of a logit, against the first stage
+    rerank_margin: NonNegativeFloat = 0.35  # only what the first stage puts this close to its best
     rerank_depth: Annotated[int, Field(ge=1, le=1000)] = 20
     least_logit: float = -6.0  # below it, `ask` has found nothing
     text_field: str = "text"

@@ -28,6 +28,7 @@ _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?") for mark, other in (",.", ".,")
 }
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+_MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
 _DRESSING = str.maketrans({"−": "-"} | dict.fromkeys(" \u00a0\u202f'’%$€£"))
 
 Row = tuple[int, list[str]]  # the line's number, and its cells
@@ -67,9 +68,9 @@ def _numbers(cells: list[tuple[int, str]], name: str, path: Path) -> list[float]
             values.append(float(digits.replace(",", ".")) if _is_number(cell) else np.nan)
         except ValueError:
             values.append(np.nan)
-        if not np.isfinite(values[-1]):
+        if not np.isfinite(values[-1]) and cell.lower() not in _MISSING:
             raise PocketError(
-                f"{path}, line {line}: column {name!r} holds {cell!r}; put a number there, or delete the row"
+                f"{path}, line {line}: column {name!r} holds {cell!r}; put a number there, or nothing"
             )
     return values
 
@@ -102,7 +103,7 @@ def _time_order(cells: list[str], path: Path) -> int:
 
 
 def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.ndarray]:
-    """The names of the numeric columns, and their values as [time, columns], oldest first."""
+    """The names of the numeric columns, and their values as [time, columns], oldest first; gaps are NaN."""
     text = read_text(path, encoding)
     try:
         rows = list(_rows(text, _separator(text)))
@@ -111,9 +112,11 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
     middle = rows[len(rows) // 2 :][:50]
     width = min(statistics.multimode(len(cells) for _, cells in middle), default=0)
     rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
+    spread = middle + rows[len(rows) // 4 : -len(rows) // 4 : 1 + len(rows) // 1000]  # past any one gap
 
     def mostly(column: int, test: Callable[[str], object]) -> bool:
-        filled = [cells[column] for _, cells in middle if len(cells) > column and cells[column]]
+        some = (cells[column] for _, cells in spread if len(cells) > column)
+        filled = [cell for cell in some if cell.lower() not in _MISSING]
         return 2 * sum(bool(test(cell)) for cell in filled) > len(filled)
 
     numeric = [column for column in range(width) if mostly(column, _is_number)]
@@ -131,6 +134,8 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
     header = rows[places[0] - 1][1] if places[0] else [f"column {column + 1}" for column in range(width)]
     body = [row for row in rows[places[0] : places[-1] + 1] if row[1] != header]
     for line, cells in body:
+        if not all(re.search(r"\d", cells[column]) for column in dated):
+            raise PocketError(f"{path}, line {line}: this row has no date; give it one, or delete it")
         if any(cells[width:]):
             raise PocketError(
                 f"{path}, line {line}: {len(cells)} cells where other rows have {width}; check its separators"

@@ -1,5 +1,6 @@
 """Files that are written whole or not at all, and that are checked when read."""
 
+import glob
 import itertools
 import json
 import os
@@ -21,13 +22,15 @@ Tensors = dict[str, np.ndarray]
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # two writers never share one
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+        for left in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):  # by a kill
+            left.unlink(missing_ok=True)
     except OSError as error:
         raise PocketError(
             f"cannot write {path}: {error.strerror or error}; check its folder and the free space"
@@ -107,7 +110,7 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[Tensors, dict[str
             metadata = file.metadata() or {}
             record = parse_record(metadata.get("pocketlm", "{}"), path, kind, version)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError, TypeError) as error:
+    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
         raise PocketError(
             f"{path} is damaged or is not a {kind} file ({error}): check the path, or restore it"
         ) from None

@@ -54,8 +54,9 @@ def read_folder(path: Path) -> StoredModel:
     tokenizer_name = KINDS[tokenizer_kind(record, path / CONFIG)].file_name
     vocabulary = read_bytes(path / tokenizer_name)
     tensors, header = read_tensors(path / WEIGHTS, FORMAT, VERSION)
+    vouched = header.get("files")
     for name, content in ((CONFIG, _canonical(record)), (tokenizer_name, vocabulary)):
-        if header.get("files", {}).get(name) != _fingerprint(content):
+        if not isinstance(vouched, dict) or vouched.get(name) != _fingerprint(content):
             raise damaged(path / name, f"it is not the one that {WEIGHTS} was saved with")
     return assemble(path, record, vocabulary, tensors, packed=False)
 

@@ -24,6 +24,11 @@ class StoredModel:
     tensors: Tensors  # named as in the backbone
     packed: bool
 
+    def __post_init__(self) -> None:
+        config, table = self.config, self.tensors.get("positions", np.empty(0))
+        if config.added_positions != "none" and table.shape != (config.context, config.width):
+            raise damaged(self.path, f"it has no tensor positions of shape {[config.context, config.width]}")
+
     def as_float(self, name: str) -> np.ndarray:
         scales = self.tensors.get(name + SCALE)
         return self.tensors[name] if scales is None else self.tensors[name] * scales[:, None]
@@ -75,4 +80,12 @@ def assemble(
     tokenizer = parse_tokenizer(tokenizer_kind(record, path), tokenizer_file, path)
     if len(tokenizer) != config.vocab_size:
         raise damaged(path, f"its tokenizer has {len(tokenizer)} tokens and its model {config.vocab_size}")
+    for name, tensor in tensors.items():
+        scales = tensors.get(name + SCALE)
+        if scales is None:
+            fits = tensor.dtype == np.float32 and bool(np.isfinite(tensor).all())
+        else:
+            fits = tensor.dtype == np.int8 and tensor.ndim == 2 and scales.shape == tensor.shape[:1]
+        if not fits:
+            raise damaged(path, f"{name} is neither finite floats nor integers with a scale a row")
     return StoredModel(path, config, tokenizer, tensors, packed)

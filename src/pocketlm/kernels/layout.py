@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-CONTINUES = -1  # the parent is the last token of the incoming state
 NO_PARENT = -(2**30)
 T = TypeVar("T")
 

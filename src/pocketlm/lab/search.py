@@ -72,10 +72,8 @@ class Search:
                 return None
             decided = self._decided()
             given = incumbent(decided)["given"]
-            number, changes = self._proposer.propose(decided, len(proposed), given)
-            return self._propose(
-                locks, changed(given, changes), optuna_number=number, changes=changes, description=""
-            )
+            drawn, changes = self._proposer.propose(decided, len(proposed), given)
+            return self._propose(locks, changed(given, changes), **drawn, changes=changes, description="")
 
     def _value(self, trial: Record, replicate: int, advance: Advance) -> float | None:
         return value_of(run_arm(self._experiment, self._worker, arm_of(trial), replicate, advance))

@@ -97,35 +97,48 @@ class Proposer:
         self._journal, self._space, self._automatic, self._seed = journal, space, automatic, seed
         self._distributions = {key: distribution(key, entry) for key, entry in space.items()}
 
+    def _opened(self, number: int) -> optuna.Study:
+        # Optuna's own lock would outlive a killed worker by half a minute.
+        lock: Any = filelock.FileLock(self._journal.with_name(".journal.lock"))
+        sampler = optuna.samplers.TPESampler(
+            n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=(self._seed * 100_003 + number) % 2**32
+        )
+        storage = JournalStorage(JournalFileBackend(str(self._journal), lock))
+        return optuna.create_study(storage=storage, sampler=sampler, study_name="sweep", load_if_exists=True)
+
+    def _in_step(self, study: optuna.Study, trials: Sequence[Record]) -> optuna.Study:
+        known = {trial.user_attrs.get("number"): trial for trial in study.get_trials(False)}
+        for trial in (trial for trial in trials if trial.get("params")):
+            # A failure counts as the worst, so that the search keeps away from it.
+            value, number = math.inf if trial["value"] is None else trial["value"], trial["number"]
+            if number not in known:
+                drawn = {"params": trial["params"], "distributions": self._distributions}
+                study.add_trial(
+                    optuna.trial.create_trial(**drawn, value=value, user_attrs={"number": number})
+                )
+            elif not known[number].state.is_finished():
+                study.tell(known[number].number, value)
+        return study
+
     @contextmanager
     def _study(self, trials: Sequence[Record], number: int) -> Iterator[optuna.Study]:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
-            # Optuna's own lock would outlive a killed worker by half a minute.
-            lock: Any = filelock.FileLock(self._journal.with_name(".journal.lock"))
-            storage = JournalStorage(JournalFileBackend(str(self._journal), lock))
-            sampler = optuna.samplers.TPESampler(
-                n_startup_trials=_RANDOM_TRIALS,
-                multivariate=True,
-                seed=(self._seed * 100_003 + number) % 2**32,
-            )
-            study = optuna.create_study(
-                storage=storage, sampler=sampler, study_name="sweep", load_if_exists=True
-            )
-            waiting = {trial.number for trial in study.get_trials(False, [optuna.trial.TrialState.RUNNING])}
-            for trial in trials:
-                if trial["optuna_number"] in waiting:
-                    # A failure counts as the worst, so that the search keeps away from it.
-                    study.tell(trial["optuna_number"], math.inf if trial["value"] is None else trial["value"])
+            try:
+                study = self._in_step(self._opened(number), trials)
+            except Exception:  # damage can raise anything in Optuna, and the record has all that it held
+                self._journal.unlink()
+                study = self._in_step(self._opened(number), trials)
             yield study
         finally:
             optuna.logging.set_verbosity(verbosity)
 
-    def propose(self, trials: Sequence[Record], number: int, incumbent: Record) -> tuple[int, Record]:
-        """Optuna's number for the trial, and its changes."""
+    def propose(self, trials: Sequence[Record], number: int, incumbent: Record) -> tuple[Record, Record]:
+        """What Optuna drew for the trial, and the changes that follow from it."""
         with self._study(trials, number) as study:
             asked = study.ask(self._distributions)
+            asked.set_user_attr("number", number)
         changes = {
             key: next(value for value in entry if spelled(value) == asked.params[key])
             for key, entry in self._space.items()
@@ -136,7 +149,7 @@ class Proposer:
             if isinstance(entry, dict):
                 value = asked.params[key] * _scale(key, entry, automatic)
                 changes[key] = float(f"{value:.3g}") if isinstance(value, float) else value
-        return asked.number, changes
+        return {"optuna_number": asked.number, "params": asked.params}, changes
 
     def importance(self, trials: Sequence[Record]) -> dict[str, float]:
         with self._study(trials, 0) as study:

@@ -1,10 +1,14 @@
 """A backbone's weights to and from stored tensors."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from ..config.model import ModelConfig
 from ..data.tokenizer_kinds import ByteTokenizer
 from ..formats.files import Tensors, damaged
 from ..formats.stored import SCALE, StoredModel
@@ -31,7 +35,7 @@ def ternary_arrays(model: Backbone) -> Tensors:
     return arrays
 
 
-def load_weights(model: Backbone, stored: StoredModel) -> None:
+def _load_weights(model: Backbone, stored: StoredModel) -> None:
     weights = {name: torch.tensor(stored.as_float(name)) for name in stored.parameter_names()}
     try:
         model.load_state_dict(weights)
@@ -44,10 +48,26 @@ def load_weights(model: Backbone, stored: StoredModel) -> None:
                 part /= (part != 0).float().mean().clamp(min=1e-8)
 
 
-def backbone_of(stored: StoredModel) -> Backbone:
-    with torch.random.fork_rng(devices=[]):
-        model = Backbone(stored.config)
-    load_weights(model, stored)
+class _SizedLike(TorchFunctionMode):
+    """Stops a small file whose settings claim a vast model. The meta device would cost seconds of imports."""
+
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__()
+        self._path, self._left = stored.path, 2**24 + 4 * sum(part.size for part in stored.tensors.values())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.randn, torch.rand, torch.zeros, torch.ones) and args:
+            self._left -= math.prod(args if isinstance(args[0], int) else args[0])
+            if self._left < 0:
+                raise damaged(self._path, "its settings describe a larger model than it holds")
+        return func(*args, **(kwargs or {}))
+
+
+def backbone_of(stored: StoredModel, config: ModelConfig | None = None) -> Backbone:
+    """`config` may differ from the stored one in what leaves the weights' shapes alone."""
+    with torch.random.fork_rng(devices=[]), _SizedLike(stored):
+        model = Backbone(config or stored.config)
+    _load_weights(model, stored)
     return model.eval()
 
 

@@ -31,7 +31,7 @@ class Embedding:
         embedder = open_stage(Embedder, name, self._threads, self._settings.precision == "int8")
         probe = embedder.embed([_PROBE])[0]
         known = self._header["probe"] = self._header["probe"] or probe.tolist()
-        if len(known) != len(probe) or not probe @ known > _SAME:
+        if {len(known), len(self._header["centre"] or known)} != {len(probe)} or not probe @ known > _SAME:
             raise PocketError(
                 f"{name} is not the model that {self._path.parent} was built with: "
                 "index again with --overwrite"

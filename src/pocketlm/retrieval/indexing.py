@@ -16,7 +16,7 @@ from ..text import utf8
 from . import keywords
 from .embedding import Embedding
 from .sources import Chunk, Section, chunks_of, sections
-from .store import ENTRY, Store, sealed, sealed_json
+from .store import ENTRY, Header, Store, sealed, sealed_json
 from .words import ENGLISH, terms_of
 
 _EMBEDDED_A_COMMIT, _CHUNKS_A_COMMIT = 256, 8192  # a few seconds of work either way
@@ -56,8 +56,7 @@ class Indexer:
 
     @staticmethod
     def new_header(settings: SearchSettings) -> dict[str, Any]:
-        counters = dict.fromkeys(("chunks", "last_id", "commits", "deleted"), 0)
-        return {"settings": settings.model_dump(), "languages": [], "centre": None, "probe": None} | counters
+        return Header(settings=settings).model_dump()
 
     def skip(self, path: Path, reason: str) -> None:
         log.warning("Skipped: %s", reason)

@@ -1,5 +1,6 @@
 """Search an index: BM25 and vectors, fused, then the reranker where they leave doubt, then the reader."""
 
+import itertools
 import json
 import os
 import re
@@ -113,7 +114,7 @@ class Index:
         self._embedding = Embedding(self.settings, header, store.path, self._threads)
         code_bytes = self._embedding.vectors.code_bytes if header["centre"] else 0
         self._entries, embedded, codes = store.entries(code_bytes)
-        if len(self._entries) != header["chunks"]:
+        if len(self._entries) != header["chunks"] or (header["chunks"] and not header["languages"]):
             raise damaged(store.path, "it has lost chunks")
         self._embedded = embedded if dense else embedded[:0]
         if len(self._embedded):
@@ -148,6 +149,19 @@ class Index:
     def _hit(self, row: int, score: float) -> dict[str, Any]:
         return self._store.chunk(int(self._entries["id"][row])) | {"score": float(score)}
 
+    def _logits(self, reranker: Reranker, found: _Found, hits: list[dict[str, Any]]) -> np.ndarray:
+        """The mean of a passage's and its best sentence's, which a long passage would drown."""
+        pairs = []
+        for hit in hits:
+            sentence = self._best_sentence(found, hit["text"])
+            parts = (hit["text"], sentence.text if sentence.score else hit["text"])
+            pairs.append([searched_text(hit["title"], part) for part in parts])
+        texts = list(dict.fromkeys(itertools.chain(*pairs)))
+        by_text = dict(zip(texts, reranker.logits(found.query, texts), strict=True))
+        logits = np.array([[by_text[text] for text in pair] for pair in pairs])
+        found.logit = float(logits[:, 0].max())
+        return logits.mean(1)
+
     def _rerank(self, found: _Found, scores: np.ndarray, always: bool) -> None:
         settings, rows = self.settings, list[int]()
         floor = scores.max() - settings.rerank_margin
@@ -158,12 +172,9 @@ class Index:
                 rows.append(row)
         if len(rows) > (not always) and (reranker := self._stage(Reranker, found.english)):
             with found.timing("reranker"):
-                hits = [self._hit(row, 0) for row in rows]
-                texts = [searched_text(hit["title"], hit["text"]) for hit in hits]
-                logits = reranker.logits(found.query, texts)
+                logits = self._logits(reranker, found, [self._hit(row, 0) for row in rows])
                 # Never downwards, so that they all stay ahead of those that the reranker did not see.
                 scores[rows] += settings.reranker_weight * (logits - logits.min())
-                found.logit = float(logits.max())
 
     def _find(self, query: str, top: int, always_rerank: bool = False) -> _Found:
         if not isinstance(query, str) or not query.strip() or len(query) > MAX_QUERY:
@@ -207,7 +218,11 @@ class Index:
             Answer(match[0].strip(), self._covered(found, match[0]), match.start())
             for match in _SENTENCE.finditer(passage)
         ]
-        return max(sentences, key=lambda answer: (not answer.text.startswith("# "), answer.score))
+        return max(
+            sentences,
+            key=lambda answer: (not answer.text.startswith("# "), answer.score),
+            default=Answer(passage, 0, 0),
+        )
 
     def ask(self, question: str, top: int = 3) -> dict[str, Any]:
         """`answer` is None if nothing relevant is found. Otherwise it comes from `passages[passage]`."""

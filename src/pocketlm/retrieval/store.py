@@ -4,12 +4,15 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
+from ..config.base import Settings
+from ..config.retrieval import SearchSettings
 from ..errors import PocketError
 from ..formats.files import damaged, parse_record
 
@@ -27,6 +30,21 @@ _SCHEMA = (
     "CREATE TABLE postings (term TEXT, postings BLOB)",
     "CREATE INDEX postings_by_term ON postings (term)",
 )
+
+
+_Count = Annotated[int, Field(ge=0, lt=2**32)]
+_Vector = Annotated[list[Annotated[float, Field(ge=-1.01, le=1.01)]], Field(min_length=1)]
+
+
+class Header(Settings):
+    settings: SearchSettings
+    languages: list[Annotated[str, Field(pattern="^[a-zA-Z_-]{1,16}$")]] = Field(default_factory=list)
+    centre: _Vector | None = None
+    probe: _Vector | None = None  # one sentence's vector, to recognise the embedder by
+    chunks: _Count = 0
+    last_id: _Count = 0
+    commits: _Count = 0  # these two since postings were last joined
+    deleted: _Count = 0
 
 
 def sealed(content: bytes) -> bytes:
@@ -94,9 +112,17 @@ class Store:
     def header(self) -> dict[str, Any]:
         if self.is_empty():
             raise PocketError(f"{self.path.parent} holds no documents yet: run `pocketlm index` again")
-        return parse_record(
+        # A view or a trigger from elsewhere could run without end.
+        if {sql for (sql,) in self.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")} != {*_SCHEMA}:
+            raise PocketError(f"{self.path} is damaged, or from a later release: index again, or upgrade")
+        record = parse_record(
             self.unsealed(self.value("SELECT record FROM header")), self.path, FORMAT, VERSION
         )
+        del record["format"], record["format_version"]
+        try:
+            return Header.parse(record).model_dump()
+        except PocketError as error:
+            raise damaged(self.path, error) from None
 
     def write_header(self, header: dict[str, Any]) -> None:
         self.execute("DELETE FROM header")
@@ -104,7 +130,11 @@ class Store:
         self.execute("INSERT INTO header VALUES (?)", [sealed_json(record)])
 
     def chunk(self, chunk_id: int) -> dict[str, Any]:
-        return json.loads(self.unsealed(self.value("SELECT record FROM chunks WHERE id = ?", chunk_id)))
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            record = json.loads(self.unsealed(self.value("SELECT record FROM chunks WHERE id = ?", chunk_id)))
+            if "id" in record and all(isinstance(record[key], str) for key in ("source", "title", "text")):
+                return record
+        raise damaged(self.path, "a chunk is not whole")
 
     def entries(self, code_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every ENTRY in order of id, the rows of those that have a vector, and their codes."""

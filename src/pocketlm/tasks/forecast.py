@@ -1,6 +1,8 @@
 """Next-step forecasting, beside repeat-last and linear baselines."""
 
 import logging
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,9 @@ _TEST_SHARE = 0.2
 _MOST_REGRESSORS = 512
 _ROWS_A_REGRESSOR = 20
 _FEWEST_ROWS = 100
+_ORIGINS = 50  # of the forecasts of several steps that are scored
+
+Guess = Callable[[Examples], np.ndarray]
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +41,25 @@ def _lagged(examples: Examples, lags: int, stride: int = 1) -> np.ndarray:
     return np.pad(recent.reshape(-1, lags * examples.inputs.shape[2]), [(0, 0), (0, 1)], constant_values=1)
 
 
+def _repeated(examples: Examples) -> np.ndarray:
+    return examples.inputs[:, -examples.targets.shape[1] :]
+
+
+def _rolled(guess: Guess, windows: np.ndarray, steps: int) -> np.ndarray:
+    """[windows, steps, features]: each guess becomes the next input."""
+    rows = []
+    for _ in range(steps):
+        rows.append(guess(Examples(windows, windows[:, -1:])).astype(np.float32))
+        windows = np.concatenate([windows[:, 1:], rows[-1]], 1)
+    return np.concatenate(rows, 1)
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    """A gap holds the reading before it, which tells nothing of the future; at the start, zero."""
+    latest = np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))[:, None]))
+    return np.nan_to_num(np.take_along_axis(values, latest, 0))
+
+
 class _Forecast(Task):
     def __init__(self, length: int, names: list[str]) -> None:
         self.length, self.names = length, names
@@ -47,7 +71,8 @@ class _Forecast(Task):
             "longest_memory": min(length / 6, 10_000),
         }
 
-    def _linear(self, test: Examples) -> np.ndarray:
+    @cached_property
+    def _lags_and_weights(self) -> tuple[int, np.ndarray]:
         """Least squares, fitted to a few rows each of many training examples: one's rows are all alike."""
         features, stride, random = len(self.names), max(1, self.length // 20), np.random.default_rng(0)
         regressors = min(_MOST_REGRESSORS, self.epoch_examples * self.length / _ROWS_A_REGRESSOR)
@@ -58,13 +83,16 @@ class _Forecast(Task):
             inputs = _lagged(fitted, lags, stride)
             gram += inputs.T @ inputs
             moments += inputs.T @ fitted.targets[:, ::stride].reshape(-1, features)
-        weights = np.linalg.solve(gram, moments)
+        return lags, np.linalg.solve(gram, moments)
+
+    def _linear(self, test: Examples) -> np.ndarray:
+        lags, weights = self._lags_and_weights
         return np.array(
             [_lagged(Examples(x[None], y[None]), lags) @ weights for x, y in zip(*test, strict=True)]
         )
 
     def baselines(self, test: Examples) -> dict[str, np.ndarray]:
-        return {"repeat_last": test.inputs[:, -test.targets.shape[1] :], "linear": self._linear(test)}
+        return {"repeat_last": _repeated(test), "linear": self._linear(test)}
 
     def scores(
         self, test: Examples, predictions: np.ndarray, baselines: dict[str, np.ndarray]
@@ -109,7 +137,8 @@ class Series(_Forecast):
                 f"{data} has {len(values)} rows of data, and a forecast needs {_FEWEST_ROWS}: give more"
             )
         self._split = len(values) - round(_TEST_SHARE * len(values))
-        test_rows, varies = len(values) - self._split, values[: self._split].std(0) > 0
+        past = np.ma.masked_invalid(values[: self._split])
+        test_rows, varies = len(values) - self._split, past.std(0).filled(0) > 0
         if length and not 4 <= length <= test_rows:
             raise PocketError(
                 f"--length is {length}: give from 4 to {test_rows}, the rows in the last fifth of {data}"
@@ -118,11 +147,16 @@ class Series(_Forecast):
             raise PocketError(f"no column of {data} varies before its last fifth: give a series that does")
         if not varies.all():
             log.info("Not forecast, being constant in training: %s.", ", ".join(np.array(names)[~varies]))
-        super().__init__(
-            length or min(192, test_rows), [f"{name}, standardised" for name in np.array(names)[varies]]
-        )
-        past = values[: self._split, varies]
-        self._values = ((values[:, varies] - past.mean(0)) / past.std(0)).astype(np.float32)
+        if gaps := int(np.isnan(values[:, varies]).sum()):
+            log.info("%d cells are empty: each repeats the reading before it, and is not scored.", gaps)
+        if np.isnan(values[self._split :, varies]).all():
+            raise PocketError(f"the last fifth of {data} has no readings to score: delete those rows")
+        apart = [f"{name} ({at})" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
+        self._columns = np.array(apart)[varies].tolist()
+        super().__init__(length or min(192, test_rows), [f"{name}, standardised" for name in self._columns])
+        self._means, self._deviations = past.mean(0).data[varies], past.std(0).data[varies]
+        self._readings = ((values[:, varies] - self._means) / self._deviations).astype(np.float32)
+        self._values, self.test_rows = _filled(self._readings), test_rows
         self.epoch_examples = self._split / self.length
         # A series is finite, unlike the generated tasks, so it can be overfitted.
         self.defaults |= {"max_epochs": 60, "dropout": 0.1, "weight_decay": 0.3}
@@ -138,5 +172,24 @@ class Series(_Forecast):
         scored = self.length - self.length // 4
         ends = np.arange(len(self._values), self._split, -scored)[::-1]
         test = self._windows(ends - self.length - 1)
+        test.targets[:] = self._readings[ends[:, None] + np.arange(-scored, 0)]
         test.targets[0, : self._split - (ends[0] - scored)] = np.nan
         return test
+
+    def beyond_the_end(self, model: Guess, steps: int) -> list[dict[str, float]]:
+        """The rows that would follow the file's last, in its own units."""
+        rows = _rolled(model, self._values[None, -self.length :], steps)[0] * self._deviations + self._means
+        return [dict(zip(self._columns, row, strict=True)) for row in rows.tolist()]
+
+    def scores_ahead(self, model: Guess, steps: int) -> dict[str, float]:
+        """Over all the steps of forecasts that start throughout the test rows."""
+        origins = np.unique(np.linspace(self._split, len(self._values) - steps, _ORIGINS).astype(int))[
+            :, None
+        ]
+        windows = self._values[origins + np.arange(-self.length, 0)]
+        truth = self._readings[origins + np.arange(steps)]
+        guesses = {"mse": model, "repeat_last_mse": _repeated, "linear_mse": self._linear}
+        return {
+            f"ahead_{name}": float(np.nanmean(np.square(_rolled(guess, windows, steps) - truth)))
+            for name, guess in guesses.items()
+        }

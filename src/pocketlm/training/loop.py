@@ -67,7 +67,7 @@ class Trainer:
     def __init__(
         self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine
     ) -> None:
-        self.model, self.objective = model.to(machine.device), objective
+        self.model, self.objective = model.to(machine.device).train(), objective
         self.config, self.machine = config, machine
         self.optimizer = Optimizer(model, config, machine.dtype)
         self.position = Position()

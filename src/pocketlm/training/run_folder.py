@@ -46,7 +46,7 @@ class RunFolder:
                 f"{self.path} has no checkpoint to resume: check the path, or leave out --resume"
             )
         if (found := self.existing_files()) and not (resume or overwrite):
-            options = "--resume or --overwrite" if resumable else "--overwrite"
+            options = "--resume or --overwrite" if resumable and CHECKPOINT in found else "--overwrite"
             raise PocketError(f"{self.path} already holds {found[0]}: choose another --out, or add {options}")
 
     def is_unfinished(self) -> bool:

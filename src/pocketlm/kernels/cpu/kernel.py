@@ -8,8 +8,10 @@ All kernels are entered as `entry(words, thread, threads)`, so one launcher can 
 import functools
 import hashlib
 import logging
+import pickle
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -56,6 +58,12 @@ def compile_callback(function: Callable[..., Any], signature: Any) -> Any:
     config.CACHE_DIR = str(folder)
     try:
         callback = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError):
+        # The cache is cut short, full or read-only. The next run makes this entry again, if it can.
+        with suppress(OSError):
+            for path in folder.rglob(f"*.{function.__qualname__}-*"):
+                path.unlink()
+        callback = numba.cfunc(signature, **_OPTIONS)(function)
     finally:
         config.CACHE_DIR = configured
     if not callback.cache_hits:

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from ...errors import PocketError
 from .kernel import Kernel, Team, inline, share
 from .rows import add_into, clear, copy_scaled, dot
 from .target import LANES
@@ -19,8 +20,13 @@ def frequencies(size: int, base: float) -> np.ndarray:
     return (base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
 
 
+_MOST_ROTATIONS = 2**28
+
+
 @functools.lru_cache(maxsize=8)
 def rotation_table(positions: int, size: int, base: float) -> np.ndarray:
+    if positions * size > _MOST_ROTATIONS:
+        raise PocketError(f"context times head size passes {_MOST_ROTATIONS:,}, the limit: lower the context")
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies(size, base))
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 

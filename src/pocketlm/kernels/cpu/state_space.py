@@ -16,7 +16,7 @@ from .target import LANES
 from .vector import Pointer, load, store, swap_pairs
 
 BLOCK = 64
-CONTINUES = -1
+CONTINUES = -1  # the parent is the last token of the incoming state
 
 
 def scratch_size(width: int, size: int) -> int:

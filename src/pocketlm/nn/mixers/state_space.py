@@ -1,4 +1,4 @@
-"""Time-invariant state-space mixers: Gamma and DPLR. docs/state-space.md has the mathematics."""
+"""Time-invariant state-space mixers: Gamma and DPLR. docs/mixers.md has the mathematics."""
 
 import math
 from typing import Any, NamedTuple
