@@ -8,11 +8,12 @@ demo: $(VENV)/.has-all
 	$(VENV)/bin/pocketlm demo
 	@echo "To have pocketlm on your path: source $(VENV)/bin/activate"
 
+# Two workers whose idle threads spun would starve each other.
 test: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile
 
 test-llama: $(VENV)/.has-llama
 	$(VENV)/bin/pytest -q tests/test_llama_cpp.py

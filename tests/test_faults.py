@@ -1,4 +1,4 @@
-"""Kills at random moments, a full disk, and two processes on one folder. `--effort 50` kills 50 times each."""
+"""Kills at random moments, a full disk, and two writers. `--effort 50` kills each command 50 times."""
 
 import json
 import os

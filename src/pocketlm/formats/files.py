@@ -19,6 +19,10 @@ from ..errors import PocketError
 Tensors = dict[str, np.ndarray]
 
 
+def unwritable(path: Path, error: OSError) -> PocketError:
+    return PocketError(f"cannot write {path}: {error.strerror or error}; check its folder and the free space")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once it is whole."""
@@ -32,9 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
         for left in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):  # by a kill
             left.unlink(missing_ok=True)
     except OSError as error:
-        raise PocketError(
-            f"cannot write {path}: {error.strerror or error}; check its folder and the free space"
-        ) from None
+        raise unwritable(path, error) from None
     finally:
         if partial.exists():
             partial.unlink()

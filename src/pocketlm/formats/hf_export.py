@@ -1,13 +1,14 @@
 """Write a model as a folder that Transformers loads."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
 from ..config.model import ModelConfig
-from .files import Tensors, json_bytes, write_atomically
+from .files import Tensors, json_bytes, replacing
 from .graphs import attention_of, conv_of, graph_of
 from .hf_import import OWN_TYPE
 from .stored import StoredModel
@@ -113,7 +114,8 @@ def save_hugging_face(
         "README.md": _card(stored, run, stock, sum(tensor.size for tensor in tensors.values())).encode(),
         "config.json": json_bytes(record),
     }
-    (folder / "config.json").unlink(missing_ok=True)  # so that a mix of old and new files never loads
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+    with ExitStack() as written:  # none takes its place until all are whole, and config.json does so last
+        for name, content in reversed(files.items()):
+            written.enter_context(replacing(folder / name)).write_bytes(content)
+        (folder / "config.json").unlink(missing_ok=True)  # so that a mix of old and new files never loads
     return {"graph": record["model_type"], "bytes": sum(map(len, files.values()))}

@@ -67,6 +67,6 @@ def measure(
         advance(done / len(questions))
     latency = {
         "milliseconds": float(np.mean(milliseconds)),
-        "p95_milliseconds": np.percentile(milliseconds, 95),
+        "p95_milliseconds": float(np.percentile(milliseconds, 95)),
     }
     return {"questions": len(questions), "chunks": len(index)} | means(rankings) | latency | means(replies)

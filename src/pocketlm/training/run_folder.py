@@ -16,6 +16,7 @@ from ..formats.files import (
     parse_record,
     read_bytes,
     read_tensors,
+    unwritable,
     write_atomically,
     write_tensors,
 )
@@ -65,8 +66,11 @@ class RunFolder:
             (self.path / name).unlink()
 
     def log(self, **row: Any) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        try:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(row) + "\n")
+        except OSError as error:
+            raise unwritable(self.path / METRICS, error) from None
 
     def write_record(self, **record: Any) -> None:
         write_atomically(
