@@ -15,6 +15,7 @@ SAVED_AS = {
     '"Jan 13, 2024","1,300.25",4.5\n"Feb 1, 2024",990,0.125\nTotal,3490.75,1.625',
     "newest first": "date\tload\theat\n2/1/2024\t990\t0.125\n"
     "1/13/2024\t1300.25\t4.5\n1/12/2024\t1200.5\t-3\n",
+    "units": "time,load,heat\ns,kW,°C\n0,1200.5,-3\n1,1300.25,4.5\n2,990,0.125\n",
     "indexed": "# a comment\n,site,load,heat\n0,a,1200.5,-3\n1,a,1300.25,4.5\n2,a,990,1.25e-1\n",
 }
 

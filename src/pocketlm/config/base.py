@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from ..errors import PocketError
 
 Size = Annotated[int, Field(ge=1, le=65_536)]
+Scale = Annotated[float, Field(gt=0, le=1e30)]  # kernels take float32
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from ..errors import PocketError
-from .base import MixerSettings, Size, suggestion
+from .base import MixerSettings, Scale, Size, suggestion
 from .h4 import H4Settings
 from .memory import DeltaSettings, LinearSettings, SelectiveSettings
 from .state_space import DplrSettings, GammaSettings
@@ -22,9 +22,9 @@ class AttentionSettings(MixerSettings):
     heads: Size | None = None
     kv_heads: Size | None = None
     qk_norm: bool = True
-    qk_norm_eps: PositiveFloat = 1e-5
+    qk_norm_eps: Scale = 1e-5
     rotary: bool = True
-    rotary_base: Annotated[float, Field(ge=1)] = 10_000.0
+    rotary_base: Annotated[float, Field(ge=1, le=1e30)] = 10_000.0
     bias: bool = False
 
     def resolved(self, width: int) -> Self:

@@ -3,9 +3,9 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from .base import Settings, Share, Size
+from .base import Scale, Settings, Share, Size
 from .mixers import MixerSettings, mixer_entry
 
 MAX_CONTEXT = 2**20
@@ -25,17 +25,17 @@ class ModelConfig(Settings):
     mixer: Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1)] = ("conv", "attention")
     mixer_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
     norm: Literal["rms", "layer"] = "rms"
-    norm_eps: PositiveFloat = 1e-5
+    norm_eps: Scale = 1e-5
     feed_forward: Literal["swiglu", "gelu", "relu", "none"] = "swiglu"
     feed_forward_width: Size | None = None  # twice the width for SwiGLU, otherwise four times
     bias: bool = False
     tied: bool = True
     added_positions: Literal["none", "learned", "sinusoidal", "golden"] = "none"
-    embedding_scale: PositiveFloat = 1.0
+    embedding_scale: Scale = 1.0
     dropout: Share = 0.0
     ternary: bool = False
     injection: Literal["none", "add", "learned", "slot"] = "none"  # of the window before, in cap recurrence
-    injection_scale: PositiveFloat = 1.0
+    injection_scale: Scale = 1.0
     input_features: Size | None = None  # continuous input instead of tokens
     head: Literal["next_token", "regression", "class", "embedding"] = "next_token"
     outputs: Size | None = None  # of any head but next_token

@@ -129,13 +129,11 @@ def table_records(path: Path, text_field: str) -> Iterator[Record]:
 
 def _holds_lines(path: Path, start: str, text_field: str) -> bool:
     name = path.name.lower().removesuffix(".gz")
-    return name.endswith((".jsonl", ".ndjson")) or (
-        name.endswith(".json") and _starts_with_record(start, text_field)
-    )
+    return _starts_with_record(start, text_field) if name.endswith(".json") else _is_json(path)
 
 
 def _is_json(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(".json")
+    return path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
 
 
 def records_of(path: Path, text: str, text_field: str) -> Iterator[Record] | None:
@@ -151,7 +149,7 @@ def _documents(records: Iterator[Record], path: Path, text_field: str) -> Iterat
 
 def _read_blocks(blocks: Iterator[str], path: Path, text_field: str) -> Iterator[tuple[str, bool]]:
     first = next(blocks)
-    if _holds_lines(path, first, text_field):
+    if _holds_lines(path, first, text_field) and not first.lstrip().startswith("["):
         yield from _documents(json_lines(path, itertools.chain([first], blocks)), path, text_field)
     elif _is_json(path) and (records := records_of(path, first := "".join([first, *blocks]), text_field)):
         yield from _documents(records, path, text_field)
@@ -173,7 +171,7 @@ def _fields_of(record: Any, text_field: str) -> list[str]:
 
 def _records_in_json(text: str, text_field: str) -> list[Any]:
     with suppress(PocketError):
-        value = _parsed(text, "")
+        value = _parsed(text, "") if text[:4096].lstrip().startswith("[") else None
         if isinstance(value, list) and value and _fields_of(value[0], text_field):
             return value
     return []

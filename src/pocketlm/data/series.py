@@ -28,7 +28,10 @@ _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?") for mark, other in (",.", ".,")
 }
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
+_MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "#div/0!", "#value!", "#num!"}
+_UNIT = re.compile(
+    r"|-+|[\[(].*[\])]|\S{0,4}[°%/µ²³]\S{0,4}|(deg ?)?[CFK]|[kmM]?(Wh?|V|A|Pa|Hz|s|m|g)|hPa|ppm|Smp|Avg"
+)
 _DRESSING = str.maketrans({"−": "-"} | dict.fromkeys(" \u00a0\u202f'’%$€£"))
 
 Row = tuple[int, list[str]]  # the line's number, and its cells
@@ -102,6 +105,15 @@ def _time_order(cells: list[str], path: Path) -> int:
     return directions.pop()
 
 
+def _header(above: list[list[str]], numeric: list[int], width: int) -> list[str]:
+    """The last row above the data, or the one before its rows of units."""
+    while len(above) > 1 and 2 * sum(bool(_UNIT.fullmatch(above[-1][at])) for at in numeric) > len(numeric):
+        if sum(map(bool, above[-2])) < max(2, width // 2):
+            break  # a title
+        above = above[:-1]
+    return above[-1] if above else [f"column {column + 1}" for column in range(width)]
+
+
 def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.ndarray]:
     """The names of the numeric columns, and their values as [time, columns], oldest first; gaps are NaN."""
     text = read_text(path, encoding)
@@ -131,8 +143,9 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
     places = [index for index, (_, cells) in enumerate(rows) if is_data(cells)]
     if not places:
         raise PocketError(f"{path} has no column of numbers: give a CSV with one row for each point in time")
-    header = rows[places[0] - 1][1] if places[0] else [f"column {column + 1}" for column in range(width)]
-    body = [row for row in rows[places[0] : places[-1] + 1] if row[1] != header]
+    above = [cells for _, cells in rows[: places[0]][-5:]]
+    header = _header(above, numeric, width)
+    body = [row for row in rows[places[0] : places[-1] + 1] if row[1] not in above]  # a logger may restart
     for line, cells in body:
         if not all(re.search(r"\d", cells[column]) for column in dated):
             raise PocketError(f"{path}, line {line}: this row has no date; give it one, or delete it")

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import AliasChoices, ConfigDict, Field, PositiveFloat
+from pydantic import AliasChoices, ConfigDict, Field
 
-from ..config.base import Settings, Size
+from ..config.base import Scale, Settings, Size
 from ..errors import PocketError
 from .files import Tensors, damaged
 from .hub import read_json, read_weights
@@ -36,7 +36,7 @@ class BertConfig(Settings):
     layers: Annotated[Size, Field(validation_alias=AliasChoices("num_hidden_layers", "n_layers"))]
     heads: Annotated[Size, Field(validation_alias=AliasChoices("num_attention_heads", "n_heads"))]
     activation: Annotated[Literal["gelu"], Field(validation_alias=AliasChoices("hidden_act", "activation"))]
-    layer_norm_eps: PositiveFloat = 1e-12
+    layer_norm_eps: Scale = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: bool = False
     pad_token_id: Annotated[int, Field(ge=0)] | None = 0
