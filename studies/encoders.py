@@ -26,6 +26,7 @@ ARMS = {
     "Ternary": {"ternary": True},
 }
 SEEDS, STEPS, QUESTIONS, BATCH, CHAINED = 3, 200, 2048, 32, 400
+PUBLISHED = "The right one and four at random"
 
 
 def recalls(scores, right):
@@ -53,7 +54,7 @@ def our_reranker(train, folder):
     (folder / "text.jsonl").write_text("\n".join(json.dumps({"text": p.text}) for p in passages))
     shape = {"width": 128, "layers": 2, "vocab_size": 4096}
     pocketlm.train(folder / "text.jsonl", folder / "language", steps=200, context=256, set=shape)
-    return pocketlm.train_stage("reranker", train, folder / "reranker", init=folder / "language", steps=400)[
+    return pocketlm.train_stage("reranker", train, folder / "reranker", init=folder / "language", steps=2000)[
         "out"
     ]
 
@@ -87,6 +88,9 @@ def study(test, train, folder):
     ]
     header = ["Embedder", "R@1 in 32", "R@5 in 32", "R@1 in all", "R@5 in all", "That against the first"]
     chains = {name: [name, float((s.argmax(1) == right)[:CHAINED].mean())] for name, s in firsts.items()}
+    firsts[PUBLISHED] = drawn = np.random.default_rng(0).random(firsts["BM25"].shape)
+    drawn[np.arange(len(right)), right] = 2
+    chains[PUBLISHED] = [PUBLISHED, ""]
     for model in (our_reranker(train, folder), ENGLISH_MODELS["reranker"]):
         logits = open_stage(Reranker, model, None).logits
         for name, scores in firsts.items():
@@ -99,7 +103,7 @@ def study(test, train, folder):
     return (
         f"# Our own encoders\n\nMeans of {SEEDS} seeds, after {STEPS} steps, on {QUESTIONS:,} questions.\n\n"
         + table(header, [*lines, ["BM25", *recalls(firsts["BM25"], right), ""]])
-        + f"\nR@1 over the whole corpus when the first five are reranked; one seed, {CHAINED} questions.\n\n"
+        + f"\nR@1 when the first five are reranked; one seed, {CHAINED} questions.\n\n"
         + table(["First stage", "Alone", "Our reranker", "MiniLM"], chains.values())
     )
 

@@ -241,3 +241,27 @@ def test_the_default_models(notes, tmp_path):
     assert [hit["text"] for hit in index.search("книга")["hits"]] == [FOREIGN["КНИГА"]]
     assert index.ask("How much is a ferry ticket?")["answer"] == "twelve euros"
     assert index.ask("Who painted the Sistine Chapel?")["answer"] is None
+
+
+def test_reading_options_reach_only_the_files_that_need_them(tmp_path):
+    (notes := tmp_path / "notes").mkdir()
+    (notes / "new.txt").write_text("Zürich has trams", encoding="utf-8")
+    (notes / "old.txt").write_text("München has trams", encoding="cp1252")
+    write_lines(notes / "a.jsonl", [{"text": "Bern has trams"}])
+    write_lines(notes / "b.jsonl", [{"body": "Basel has trams"}])
+    out = tmp_path / "index"
+    assert len(pocketlm.index(notes, out, keywords_only=True)["skipped"]) == 2
+    with pytest.raises(PocketError, match="unknown encoding"):
+        pocketlm.index(notes, out, encoding="utf8x")
+    pocketlm.index(notes, out, encoding="cp1252", text_field="body")
+    (notes / "old.txt").write_text("Köln has trams", encoding="cp1252")
+    assert not pocketlm.index(notes, out)["skipped"]
+    towns = {hit["text"].split()[0] for hit in pocketlm.search(out, "trams")["hits"]}
+    assert towns == {"Zürich", "Köln", "Bern", "Basel"}
+
+
+def test_a_table_is_searched_by_row(tmp_path):
+    (tmp_path / "staff.csv").write_text("Our staff;\nname;phone\nAda;555-1\nZelda;555-9\nBo;\n")
+    pocketlm.index(tmp_path / "staff.csv", tmp_path / "index", keywords_only=True)
+    best = pocketlm.search(tmp_path / "index", "Zelda's phone")["hits"][0]
+    assert (best["text"], best["line"]) == ("name: Zelda; phone: 555-9", 4)

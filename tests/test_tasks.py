@@ -145,3 +145,15 @@ def test_the_linear_baseline_is_a_real_one(size):
     test = task.test_examples(np.random.default_rng(1))
     scores = task.scores(test, test.targets, task.baselines(test))
     assert scores["mse"] == 0 and 0.0025 < scores["linear_mse"] < scores["repeat_last_mse"] / 5
+
+
+def test_fault_codes_counters_and_dead_columns_are_left_out(tmp_path):
+    rows = [[3600 * at, at % 7, 990 + at % 11, at % 3 if at < 150 else ""] for at in range(200)]
+    rows[20][1] = rows[190][1] = -9999
+    (tmp_path / "a.csv").write_text(
+        "when,heat,pressure,dead\n" + "\n".join(",".join(map(str, r)) for r in rows)
+    )
+    last = forecast.Series(tmp_path / "a.csv").last_rows()
+    assert last[-1] == {"heat": 199 % 7, "pressure": 991} and np.isnan(last[-10]["heat"])
+    assert 999 in [row["pressure"] for row in last]
+    assert forecast.Series(tmp_path / "a.csv", column=["pressure"]).last_rows()[-1] == {"pressure": 991}

@@ -35,7 +35,7 @@ def _engine(stored: StoredModel, threads: int | None, device: str) -> Engine:
 class Model:
     def __init__(self, stored: StoredModel, threads: int | None = None, device: str = "auto") -> None:
         if stored.config.head != "next_token":
-            raise PocketError(f"{stored.path} has a {stored.config.head} head: give a language model")
+            raise PocketError(f"{stored.path} has a head for {stored.config.head}: give a language model")
         self.config, self.tokenizer = stored.config, stored.tokenizer
         self.engine = _engine(stored, checked_threads(threads), device)
 

@@ -47,14 +47,18 @@ def read_raw(path: Path) -> bytes:
     return b"".join(_limited(path))
 
 
+def check_encoding(encoding: str | None) -> None:
+    try:
+        b" ".decode(encoding or "utf-8", "ignore")  # refuses codecs that are not for text
+    except LookupError:
+        raise PocketError(f"unknown encoding {encoding!r}: try one such as cp1252 or shift_jis") from None
+
+
 def decoded(blocks: Iterator[bytes], path: Path, encoding: str | None) -> Iterator[str]:
     """With every line ending as a newline."""
     first, lines = next(blocks, b""), 1
     encoding = encoding or json.detect_encoding(first)  # tells UTF-8, -16 and -32 apart
-    try:
-        b" ".decode(encoding, "ignore")  # refuses codecs that are not for text
-    except LookupError:
-        raise PocketError(f"unknown encoding {encoding!r}: try one such as cp1252 or shift_jis") from None
+    check_encoding(encoding)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     for raw in itertools.chain([first], blocks, [b""]):
         try:
@@ -64,7 +68,7 @@ def decoded(blocks: Iterator[bytes], path: Path, encoding: str | None) -> Iterat
                 lines += raw.count(b"\n", 0, getattr(error, "start", 0))
                 raise NotTextError(
                     f"{path}, line {lines}: not {encoding.removesuffix('-sig')} text; save it as UTF-8, "
-                    "or name its encoding, as in --encoding cp1252"
+                    "or give only files like it, with --encoding cp1252 or whichever it has"
                 ) from None
             text = "\0"
         if "\0" in text:

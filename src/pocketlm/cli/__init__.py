@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls the library and prints; heavy imports wait until it runs."""
 
+import functools
 import gc
 import logging
 import os
@@ -72,9 +73,14 @@ def _options(
     pass
 
 
+@functools.cache
+def _print_once(notice: str) -> None:
+    print(notice, file=sys.stderr)  # looked up each time: a progress bar swaps it
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar swaps it
+        _print_once(record.getMessage())
 
 
 def _run() -> int:

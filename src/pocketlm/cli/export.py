@@ -13,9 +13,11 @@ def export(
     model: ModelPath,
     out: Annotated[Path, Option(help="The file to write; for hf, the folder.")],
     format: Annotated[
-        str,
-        Option(help="packed: a ternary model in one small file. gguf: for llama.cpp. hf: for Transformers."),
-    ] = "packed",
+        str | None,
+        Option(
+            help="packed (ternary), gguf (llama.cpp) or hf (Transformers); packed unless --out is a .gguf."
+        ),
+    ] = None,
     dtype: Annotated[str | None, Option(help="For gguf: f32, f16 or q8_0, for what is not ternary.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace what is at --out.")] = False,
     _plugins: Plugins = None,

@@ -37,6 +37,7 @@ def task(
     items: Annotated[int | None, Option(help="Items to copy, or pairs to recall.")] = None,
     curriculum: Annotated[bool, Option("--curriculum", help="Start with short sequences.")] = False,
     size: Annotated[str | None, Option(help="Of the sinusoids: simple, moderate or long.")] = None,
+    column: Annotated[list[str] | None, Option(help="Forecast only this one; may be repeated.")] = None,
     ahead: Annotated[int | None, Option(help="Rows to forecast past the end of the CSV.")] = None,
     out: Annotated[Path | None, Option(help="A CSV to write those rows to.")] = None,
     plot: Annotated[Path | None, Option(help="The PNG to write; a new task-NAME.png by default.")] = None,
@@ -76,6 +77,7 @@ def task(
         length=length,
         classes=classes,
         items=items,
+        column=column or None,
         ahead=ahead,
         out=out,
     )

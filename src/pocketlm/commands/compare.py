@@ -13,6 +13,7 @@ from ..formats.locks import held
 from ..lab.comparison import (
     DEFAULT_SECONDS,
     check_plugins,
+    forget_mended_crashes,
     held_out_by,
     located,
     open_plan,
@@ -130,6 +131,7 @@ def compare(
             experiment.check_data(plan, fingerprint)
             if "seeds" in plan:
                 log.info("Resuming: finished runs and experiment.toml stay as they are.")
+                forget_mended_crashes(experiment)
             plan = experiment.write_plan(plan | {"seeds": max(study.seeds, plan.get("seeds", 0))}, study)
             run_arms(experiment, worker, plan["arms"], range(plan["seeds"]), update, keep_models=keep_models)
     return summarise(experiment, plan, experiment.runs())

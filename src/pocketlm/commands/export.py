@@ -61,7 +61,9 @@ def _check_target(path: Path, source: Path, format: str, overwrite: bool) -> Non
         or path.resolve() == source.resolve()
         or ((path / CONFIG).exists() and is_ours(path))
     ):
-        raise PocketError(f"{path} holds a model's own files: choose another --out")
+        raise PocketError(f"{path} holds a model's own files, or a config.json: choose another --out")
+    if (path / "README.md").exists() and not (path / "model.safetensors").exists():
+        raise PocketError(f"{path} has a README.md that an export would replace: choose another --out")
     if not overwrite and (any(path.iterdir()) if path.is_dir() else path.exists()):
         raise PocketError(f"{path} exists: choose another --out, or add --overwrite")
 
@@ -70,11 +72,12 @@ def export(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    format: str = "packed",
+    format: str | None = None,
     dtype: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a model as a packed file, a GGUF file for llama.cpp, or a Hugging Face folder."""
+    format = format or ("gguf" if Path(out).suffix.lower() == ".gguf" else "packed")
     if format not in _SUFFIXES:
         raise PocketError(f"cannot export as {format!r}: choose from {', '.join(_SUFFIXES)}")
     if dtype and format != "gguf":

@@ -19,16 +19,19 @@ from ..retrieval.pipeline import Index
 from ..retrieval.settings import Stage, given_settings, over_stored
 from ..retrieval.sources import read_records
 from ..retrieval.store import FILE, Store
+from ..text import check_encoding
 from ..threads import checked_threads
 
 
-def _listed(paths: list[Path], indexer: Indexer) -> list[Path]:
+def _listed(paths: list[Path], indexer: Indexer) -> dict[Path, bool]:
+    """Each file, and whether it was named rather than found in a folder."""
+
     def unreadable(error: OSError) -> None:
         indexer.skip(Path(error.filename), f"cannot read {error.filename}: {error.strerror}")
 
     roots = [path.resolve() for path in paths]
     found = (file for root in roots for file in (files_under(root, unreadable) if root.is_dir() else [root]))
-    return list(dict.fromkeys(found))
+    return dict.fromkeys(found, False) | {root: True for root in roots if not root.is_dir()}
 
 
 def index(
@@ -49,7 +52,9 @@ def index(
     """Make an index, or bring one up to date. It keeps its settings for later runs and for searches."""
     started, sources, folder = time.perf_counter(), as_paths(paths), Path(out)
     stages = {"embedder": embedder, "reranker": reranker, "reader": reader}
-    given = given_settings(set, keywords_only, **stages, text_field=text_field, encoding=encoding)
+    given = given_settings(set, keywords_only, **stages)
+    check_encoding(encoding)
+    reading = {key: value for key, value in (("text_field", text_field), ("encoding", encoding)) if value}
     for path in sources or [Path("no path")]:
         if not path.exists():
             raise PocketError(f"there is nothing at {path}: name files or folders")
@@ -68,7 +73,7 @@ def index(
             header["settings"] = over_stored(header["settings"], given, folder).model_dump()
             indexer = Indexer(store, header, checked_threads(threads))
             with progress_bar("Indexing", progress) as update:
-                indexer.update(_listed(sources, indexer), lambda share: update(share, ""))
+                indexer.update(_listed(sources, indexer), reading, lambda share: update(share, ""))
         if not header["chunks"] and not indexer.counts["deleted"]:
             target.unlink()
             raise PocketError(f"found no text in {sources[0]}: give text, Markdown, HTML, PDF or JSONL files")

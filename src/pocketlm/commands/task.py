@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 def _new_file(path: Path | None, suffix: str, verb: str) -> Path | None:
     if path and (path.exists() or path.suffix.lower() != suffix):
-        raise PocketError(f"cannot {verb} to {path}: give a new file name that ends in {suffix}")
+        exists = ", which exists" * path.exists()
+        raise PocketError(f"cannot {verb} to {path}{exists}: give a new file name that ends in {suffix}")
     return path
 
 
@@ -57,6 +58,7 @@ def task(
     curriculum: bool = False,
     size: str | None = None,
     encoding: str | None = None,
+    column: str | Sequence[str] | None = None,
     ahead: int | None = None,
     out: str | os.PathLike[str] | None = None,
     preset: str | None = None,
@@ -84,6 +86,7 @@ def task(
     )
     options = {"length": length, "classes": classes, "items": items, "size": size, "encoding": encoding}
     options |= {"curriculum": curriculum or None, "data": Path(data) if data else None}  # type: ignore[dict-item]
+    options["column"] = [column] if isinstance(column, str) else column  # type: ignore[assignment]
     problem = make_task(name, {key: value for key, value in options.items() if value is not None})
     run, beyond = task_run(problem, given), {}
     _check_ahead(problem, ahead, table)
@@ -125,7 +128,10 @@ def task(
 
         measure = next(iter(scores))
         title = f"{name} with {', '.join(run.model.mixer)}: {measure} {scores[measure]:.4g}"
-        write_atomically(picture, draw(title, problem, test, predictions, baselines))
+        write_atomically(
+            picture,
+            draw(title, problem, test, predictions, baselines, beyond.get("forecast", ()) if ahead else ()),
+        )
     described = {
         "task": name,
         "length": problem.length,

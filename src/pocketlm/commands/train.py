@@ -15,7 +15,7 @@ from ..config.overrides import (
     has_budget,
 )
 from ..config.training import RunConfig
-from ..data.documents import Paths
+from ..data.documents import Paths, as_paths
 from ..data.records import Prompted
 from ..data.stream import Source
 from ..data.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ def train(
     given = given_settings(
         config, set, **flags, context=context, tokenizer=tokenizer and os.fspath(tokenizer)
     )
-    source, folder = Source(data, text_field, encoding), RunFolder(Path(out))
+    source, folder = Source(as_paths(data), text_field, encoding), RunFolder(Path(out))
     with joined(choose_device(device)) as (ranks, torch_device), training_environment(threads):
         if "batch_size" in given:  # each process brings as many
             given["batch_size"] = plan.draft(given).training.batch_size * ranks.count
@@ -178,8 +178,8 @@ def train(
         trainer = Trainer(model, objective, run.training, machine)
         session = Session(folder, run, trainer, vocabulary, text.valid, identity)
         origin = start = None
-        trainer.rehearse()
         _announce(run, trainer, vocabulary)
+        trainer.rehearse()
         with folder.locked() if ranks.first else nullcontext():
             if saved:
                 session.restore(tensors, saved)

@@ -98,6 +98,8 @@ def register_mixer(
     """Make `module(width, **settings)` available as a mixer. Unless it `branches`, it never gets a trie."""
     if name in _BUILT_IN or not name.replace("-", "_").isidentifier():
         raise PocketError(f"{name!r} cannot name a mixer: choose a single word that no built-in mixer has")
+    if hasattr(module, "forward") and not isinstance(module, type):
+        raise PocketError(f"mixer {name} is an instance: register its class, {type(module).__name__}")
     _registry[name] = MixerEntry(module, settings, branches=branches)
 
 
@@ -132,6 +134,6 @@ def mixer_entry(name: str) -> MixerEntry:
         known = mixer_names()
         raise PocketError(
             f"unknown mixer {name!r}{suggestion(name, known)}; choose from {', '.join(known)}, "
-            "or pass the file that defines it with --plugin"
+            "or pass a file that calls pocketlm.register_mixer for it with --plugin"
         )
     return _registry[name]

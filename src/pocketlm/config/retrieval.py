@@ -31,8 +31,6 @@ class SearchSettings(Settings):
     rerank_margin: NonNegativeFloat = 0.35  # only what the first stage puts this close to its best
     rerank_depth: Annotated[int, Field(ge=1, le=1000)] = 20
     least_logit: float = -6.0  # below it, `ask` has found nothing
-    text_field: str = "text"
-    encoding: str | None = None
 
     def model_of(self, stage: str) -> str | None:
         return {AUTO: ENGLISH_MODELS[stage], NONE: None}.get(getattr(self, stage), getattr(self, stage))

@@ -26,7 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    return [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    listed: list[Any] = (
+        [paths] if isinstance(paths, str | os.PathLike) or hasattr(paths, "read") else list(paths)
+    )
+    for path in listed:
+        if not isinstance(path, str | os.PathLike) or any(len(part) > 255 for part in Path(path).parts):
+            raise PocketError(f"{path!r:.40} is not a path: save the text in a file, and give its path")
+    return list(map(Path, listed))
 
 
 def read_documents(paths: Paths, text_field: str = "text", encoding: str | None = None) -> list[str]:
@@ -99,7 +105,7 @@ def stream_documents(
         except NotTextError as error:
             if not in_folder:
                 raise
-            log.warning("Skipped: %s", error)
+            log.warning("Skipped a file: %s", error)
         heard(size)
         done += size
 
@@ -198,10 +204,11 @@ def document_of(record: Any, text_field: str, place: str) -> str:
         return text
     keys = _fields_of(record, text_field)
     if not keys:
+        half = any(key_of(record, name) for name in ("prompt", "completion"))
         fields = ", ".join(map(repr, list(record)[:8])) or "none"
         raise PocketError(
             f"{place}: no field {text_field!r} (it has {fields}); "
-            "give both prompt and completion, or name the text's field with --text-field"
+            "name the text's field with --text-field" + ", or give both prompt and completion" * half
         )
     for key in keys:
         if not isinstance(record[key], str | None):

@@ -1,13 +1,9 @@
 """A time series from a CSV file, as spreadsheets and loggers save it."""
 
-import csv
-import io
-import itertools
 import logging
 import re
 import statistics
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
@@ -15,54 +11,58 @@ import numpy as np
 from dateutil import parser as dates
 
 from ..errors import PocketError
-from ..text import read_text
+from .delimited import read_rows
 
 _DATE = re.compile(
     r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|\d[ -]?[^\W\d]{3,9}\.?[ -]\d|[^\W\d]{3,9}\.? \d{1,2},? \d{4}"
 )
 _TIME = re.compile(r"\d:\d\d")
 _CLOCK_NAME = re.compile(
-    r"|unnamed: 0|#|id|index|t|step|year|month|day|hour|minute|second|epoch|(date|time).*", re.IGNORECASE
+    r"|unnamed: 0|#|id|index|t|step|year|month|day|hour|minute|second|epoch|(date|time|unix).*"
+    r"|ts|millis|record|.*_(id|at|time)",
+    re.IGNORECASE,
 )
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?") for mark, other in (",.", ".,")
 }
+_EITHER = re.compile(r"[-+]?\d{1,3},\d{3}")
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "#div/0!", "#value!", "#num!"}
 _UNIT = re.compile(
-    r"|-+|[\[(].*[\])]|\S{0,4}[°%/µ²³]\S{0,4}|(deg ?)?[CFK]|[kmM]?(Wh?|V|A|Pa|Hz|s|m|g)|hPa|ppm|Smp|Avg"
+    r"|-+|[\[(].*[\])]|\S{0,4}[°%/µ²³]\S{0,4}|([dD]eg ?)?[CFK]|[kmM]?(Wh?|V|A|Pa|Hz|s|m|g)|hPa|ppm|Smp|Avg"
 )
 _DRESSING = str.maketrans({"−": "-"} | dict.fromkeys(" \u00a0\u202f'’%$€£"))
 
-Row = tuple[int, list[str]]  # the line's number, and its cells
 
 log = logging.getLogger(__name__)
 
 
-def _rows(text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        if any(cell.strip() for cell in cells) and not (cells[0].startswith("#") and cells[0] != "#"):
-            yield reader.line_num, [cell.strip() for cell in cells]
-
-
-def _separator(text: str) -> str:
-    """The first that splits most lines alike. A comma comes last, as it may be a decimal mark."""
-    for separator in "\t;|":
-        counts = Counter(len(cells) for _, cells in itertools.islice(_rows(text, separator), 200))
-        if counts and counts.most_common(1)[0][0] > 1:
-            return separator
-    return ","
+def _is_comment(first: str) -> bool:
+    return first.startswith("#") and first != "#" and first.lower() not in _MISSING
 
 
 def _is_number(cell: str) -> bool:
     return not _DATE.search(cell) and bool(_NUMBER.fullmatch(cell.translate(_DRESSING)))
 
 
-def _numbers(cells: list[tuple[int, str]], name: str, path: Path) -> list[float]:
-    """One column. Its decimal mark is the comma unless every comma groups thousands."""
+def _has_decimal_commas(columns: list[list[str]], separator: str, path: Path) -> bool:
+    if not any("," in "".join(cells) for cells in columns):
+        return False
+    numbers = [[cell.translate(_DRESSING) for cell in cells if _is_number(cell)] for cells in columns]
+    if any("," in cell and not _GROUPED[","].fullmatch(cell) for cells in numbers for cell in cells):
+        return True
+    either = [cells[0] for cells in numbers if cells and all(map(_EITHER.fullmatch, cells))]
+    if not either or separator == "," or any("." in cell for cells in numbers for cell in cells):
+        return False
+    if separator != ";":
+        raise PocketError(f"{path}: {either[0]} may have decimals or thousands; save it with decimal points")
+    return True
+
+
+def _numbers(cells: list[tuple[int, str]], name: str, comma: bool, path: Path) -> list[float]:
+    """One column. With `comma`, that is the decimal mark, unless the column shows otherwise."""
     plain = [cell.translate(_DRESSING) for _, cell in cells]
-    comma = any("," in cell and not _GROUPED[","].fullmatch(cell) for cell in plain)
+    comma = comma and not any("." in cell and not _GROUPED["."].fullmatch(cell) for cell in plain)
     values = []
     for (line, cell), digits in zip(cells, plain, strict=True):
         group = "." if comma else ","
@@ -105,6 +105,11 @@ def _time_order(cells: list[str], path: Path) -> int:
     return directions.pop()
 
 
+def _is_clock(name: str, values: list[float]) -> bool:
+    steps = np.diff(values)
+    return bool(_CLOCK_NAME.fullmatch(name) or (len(steps) > 50 and steps[0] and (steps == steps[0]).all()))
+
+
 def _header(above: list[list[str]], numeric: list[int], width: int) -> list[str]:
     """The last row above the data, or the one before its rows of units."""
     while len(above) > 1 and 2 * sum(bool(_UNIT.fullmatch(above[-1][at])) for at in numeric) > len(numeric):
@@ -116,15 +121,12 @@ def _header(above: list[list[str]], numeric: list[int], width: int) -> list[str]
 
 def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.ndarray]:
     """The names of the numeric columns, and their values as [time, columns], oldest first; gaps are NaN."""
-    text = read_text(path, encoding)
-    try:
-        rows = list(_rows(text, _separator(text)))
-    except csv.Error as error:
-        raise PocketError(f"{path} is not CSV ({error}): save it as CSV") from None
+    rows, separator = read_rows(path, encoding)
+    rows = [row for row in rows if not _is_comment(row[1][0])]
     middle = rows[len(rows) // 2 :][:50]
     width = min(statistics.multimode(len(cells) for _, cells in middle), default=0)
     rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
-    spread = middle + rows[len(rows) // 4 : -len(rows) // 4 : 1 + len(rows) // 1000]  # past any one gap
+    spread = middle + rows[20 : -20 : 1 + len(rows) // 1000]  # past any one gap
 
     def mostly(column: int, test: Callable[[str], object]) -> bool:
         some = (cells[column] for _, cells in spread if len(cells) > column)
@@ -136,7 +138,7 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
 
     def is_data(cells: list[str]) -> bool:
         return any(_is_number(cells[column]) for column in numeric) and all(
-            re.search(r"\d", cells[c]) for c in dated
+            _DATE.search(cells[c]) for c in dated
         )
 
     # Titles and the header stand above the data; totals and notes may stand below.
@@ -153,11 +155,12 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
             raise PocketError(
                 f"{path}, line {line}: {len(cells)} cells where other rows have {width}; check its separators"
             )
+    comma = _has_decimal_commas([[cells[at] for _, cells in body] for at in numeric], separator, path)
     columns = {
-        column: _numbers([(line, cells[column]) for line, cells in body], header[column], path)
+        column: _numbers([(line, cells[column]) for line, cells in body], header[column], comma, path)
         for column in numeric
     }
-    clocks = [column for column in numeric if _CLOCK_NAME.fullmatch(header[column]) and len(numeric) > 1]
+    clocks = [at for at in numeric if len(numeric) > 1 and _is_clock(header[at], columns[at])]
     kept = [column for column in numeric if column not in clocks] or numeric
     if left_out := [header[column] for column in range(width) if column not in kept and header[column]]:
         log.info("Not forecast, being times or text: %s.", ", ".join(left_out))

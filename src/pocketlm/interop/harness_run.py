@@ -39,7 +39,9 @@ def run_tasks(
             break
     else:
         hint = suggestion(unknown[0], list(manager.all_tasks))
-        raise PocketError(f"unknown task {unknown[0]!r}{hint}: name its folder with --include-path")
+        raise PocketError(
+            f"unknown task {unknown[0]!r}{hint}: give the `task` of a YAML file in --include-path"
+        )
     options = {"task_manager": manager, "limit": limit, "num_fewshot": shots, "bootstrap_iters": 1000}
     try:
         with redirect_stdout(sys.stderr):

@@ -1,6 +1,7 @@
 """Run arms against each other: interleaved, paired by seed, and each run once."""
 
 import logging
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -51,6 +52,13 @@ def check_plugins(experiment: Experiment) -> None:
                     f"{name} has changed since {run['arm']} ran in {experiment.path}: restore it, give the "
                     "new mixer a file and a name of its own, or choose another --out"
                 )
+
+
+def forget_mended_crashes(experiment: Experiment) -> None:
+    """A run that crashed has no result to lose, and gets another try once a plugin has changed."""
+    for run in experiment.runs():
+        if run["status"] == "crashed" and run["provenance"]["plugins"] != plugin_hashes():
+            shutil.rmtree(experiment.run_folder(run["arm"], run["replicate"]))
 
 
 def open_plan(worker: Worker, source: Record, arms: list[Record], first: Record) -> Record:

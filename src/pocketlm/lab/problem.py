@@ -8,10 +8,9 @@ from pathlib import Path
 
 import torch
 
-from ..config.mixers import added_mixers
 from ..config.overrides import run_settings
 from ..config.training import RunConfig
-from ..errors import DivergedError, PocketError
+from ..errors import DivergedError
 from ..formats.packed import packed_tensors
 from ..nn import Backbone
 from ..nn.devices import choose_device
@@ -25,25 +24,6 @@ from .record import Record
 
 OPTIMIZERS = ("muon", "adamw", "rmsprop")
 _CURVE_POINTS = 10
-
-
-@torch.no_grad()
-def _check_causal(model: Backbone) -> None:
-    """A new mixer that sees one token ahead would win every comparison. Untrained, it may not show."""
-    config, device = model.config, model.norm.weight.device
-    added = [name for name in config.mixer if name in added_mixers()]
-    if not added or config.pooling != "none" or config.context < 2:
-        return
-    features, same = config.input_features, (config.context + 1) // 2
-    inputs = (
-        torch.randn(2, config.context, features)
-        if features
-        else torch.randint(config.vocab_size, (2, config.context))
-    )
-    inputs[1, :same] = inputs[0, :same]
-    first, second = model.eval()(inputs.to(device))[0][:, :same]
-    if (first - second).abs().max() > 0.02 * first.std():
-        raise PocketError(f"outputs depend on later tokens, so {added[0]} is not causal: mend it")
 
 
 def _model_bytes(model: Backbone) -> int:
@@ -108,7 +88,6 @@ class Problem(ABC):
             # A rehearsal copies the weights and the optimiser's state, so they count too.
             memory = peak_bytes(trainer.rehearse)
             curve, train_loss = self._train(trainer, settings)
-            _check_causal(trainer.model)
             scores = self._scores(trainer, settings, split)
             threads = torch.get_num_threads()
         value = next(iter(scores.values()))

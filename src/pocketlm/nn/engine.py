@@ -90,8 +90,12 @@ class TorchEngine:
     def feed(self, tokens: np.ndarray) -> np.ndarray:
         """Continue the sequence, and return the logits of the token after it."""
         inputs = torch.from_numpy(tokens).long().to(self._device)[None]
+        if self._state and any(state is None for state in self._state.mixers):
+            # A mixer that keeps no state reads everything again.
+            inputs, self._state = torch.cat([self._inputs, inputs], 1), None
+        self._inputs: torch.Tensor = inputs.clone()
         with self._evaluating():
             hidden, self._state = self._model.hidden(
-                inputs, self._state, Layout.plain(1, len(tokens), self._device)
+                inputs, self._state, Layout.plain(1, inputs.shape[1], self._device)
             )
             return self._model.project(hidden[0, -1]).float().cpu().numpy()

@@ -99,6 +99,8 @@ def _read_beir(collection: Collection, folder: Path, split: str) -> None:
         path = min(folder.glob(f"{stem}.jsonl*"), default=folder / f"{stem}.jsonl")
         return {str(found.id): found._replace(id=str(found.id)) for found in read_records(path)}
 
+    if not any(folder.glob("corpus.jsonl*")):
+        raise ValueError("it has no corpus.jsonl")
     passages, queries, relevant = records("corpus"), records("queries"), dict[str, dict[str, int]]()
     if passages.keys() & collection.passages.keys():
         raise PocketError(f"{folder} repeats the ids of an earlier corpus: give one folder at a time")

@@ -34,7 +34,7 @@ def indexed(
             with store.transaction(writing=True):
                 store.reset()
             indexer = Indexer(store, Indexer.new_header(SearchSettings.parse(settings)), threads)
-            indexer.replace(Path("collection"), "", list(collection.passages.values()), advance)
+            indexer.replace(Path("collection"), b"", list(collection.passages.values()), advance)
             indexer.commit(last=True)
         with Index(folder, threads=threads) as index:
             yield index

@@ -1,10 +1,12 @@
 """Bring an index up to date. Each commit leaves it whole, and the next run goes on from there."""
 
 import hashlib
+import json
 import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,32 +61,42 @@ class Indexer:
         return Header(settings=settings).model_dump()
 
     def skip(self, path: Path, reason: str) -> None:
-        log.warning("Skipped: %s", reason)
+        log.warning("Skipped a file: %s", reason)
         self.skipped.append({"path": str(path), "reason": reason})
 
-    def update(self, paths: list[Path], advance: Callable[[float], None]) -> None:
+    def update(
+        self, paths: dict[Path, bool], reading: dict[str, str], advance: Callable[[float], None]
+    ) -> None:
         """Files that an earlier run indexed stay, unless they no longer exist."""
         sizes = [max(1, path.stat().st_size) if path.exists() else 1 for path in paths]
         done, total = 0, sum(sizes)
+
+        def advance_within(before: int, size: int, share: float) -> None:
+            advance((before + share * size) / total)
+
         for path, size in zip(paths, sizes, strict=True):
-            self._update_file(path, lambda share: advance((done + share * size) / total))  # noqa: B023
-            done += size
+            self._update_file(path, reading, paths[path], partial(advance_within, done, size))
+            advance((done := done + size) / total)
         self.commit()  # first, so that a file which has moved lends its vectors to its new self
         for path in self._files.keys() - paths:
             if not path.is_file():
                 self._remove_file(path)
         self.commit(last=True)
 
-    def _update_file(self, path: Path, advance: Callable[[float], None]) -> None:
-        settings = self._settings
+    def _update_file(
+        self, path: Path, given: dict[str, str], named: bool, advance: Callable[[float], None]
+    ) -> None:
+        """A file in a folder that could be read before is read the same way again."""
+        before = self._files.get(path, (0, None))[1]
+        kept = json.loads(self._store.unsealed(before))[1] if before else given
+        reading: dict[str, Any] = {"text_field": "text", "encoding": None} | kept | (given if named else {})
         try:
             status = path.stat()
-            times = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            stamp = repr((*times, settings.text_field, settings.encoding))
-            if self._files.get(path, (0, None))[1] == stamp:
+            stamp = sealed_json([(status.st_size, status.st_mtime_ns, status.st_ctime_ns), reading])
+            if stamp == before:
                 self.counts["unchanged"] += 1
                 return
-            found = sections(path, settings.text_field, settings.encoding)
+            found = sections(path, **reading)
         except (PocketError, OSError) as error:
             self.skip(path, str(error))
             if path in self._files:
@@ -114,7 +126,9 @@ class Indexer:
         self._statements.append(("DELETE FROM files WHERE id = ?", (file,)))
         self.counts["deleted"] += 1
 
-    def replace(self, path: Path, stamp: str, found: list[Section], advance: Callable[[float], None]) -> None:
+    def replace(
+        self, path: Path, stamp: bytes, found: list[Section], advance: Callable[[float], None]
+    ) -> None:
         """Chunks whose text is as before stay. The stamp is written last, so a kill leaves the file due."""
         known = path in self._files
         self._last_file += not known

@@ -43,6 +43,7 @@ class _Found:
     cosine: float = 0.0  # the best
     logit: float | None = None  # the best
     hits: list[dict[str, Any]] = field(default_factory=list)
+    in_english: list[bool] = field(default_factory=list)  # for each hit
     milliseconds: dict[str, float] = field(default_factory=dict)
 
     @contextmanager
@@ -193,6 +194,7 @@ class Index:
                 if (key := (hit["source"], json.dumps(hit["id"]))) not in seen:  # a record's best chunk
                     seen.add(key)
                     found.hits.append(hit)
+                    found.in_english.append(bool(self._entries["english"][row]))
                 if len(found.hits) == top:
                     break
         return found
@@ -228,15 +230,15 @@ class Index:
         """`answer` is None if nothing relevant is found. Otherwise it comes from `passages[passage]`."""
         found = self._find(question, top, always_rerank=True)
         result: dict[str, Any] = {"question": question, "answer": None, "passage": None, "start": None}
-        if found.hits and self._is_relevant(found):
-            reader = self._stage(Reader, found.english)
+        if found.hits and found.rarities and self._is_relevant(found):
+            readers = [self._stage(Reader, english and found.english) for english in found.in_english[:_READ]]
             with found.timing("reader"):
                 hits = [
                     hit for hit in found.hits[:_READ] if hit["score"] >= found.hits[0]["score"] - _READ_MARGIN
                 ]
                 answers = [
                     reader.read(question, hit["text"]) if reader else self._best_sentence(found, hit["text"])
-                    for hit in hits
+                    for hit, reader in zip(hits, readers, strict=False)
                 ]
                 best = max(
                     range(len(hits)), key=lambda at: hits[at]["score"] + _ANSWER_WEIGHT * answers[at].score

@@ -1,5 +1,6 @@
 """Files to chunks that remember their place."""
 
+import itertools
 import mimetypes
 import warnings
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..data.delimited import read_rows
 from ..data.documents import document_of, json_lines, key_of, records_of
 from ..errors import PocketError
 from ..extras import required
@@ -91,6 +93,18 @@ def _pdf_pages(path: Path) -> list[Section]:
     return pages
 
 
+def _table_rows(path: Path, encoding: str | None) -> list[Section]:
+    """Each row with its columns' names, so that an answer cannot come from the row beside it."""
+    rows, _ = read_rows(path, encoding)
+    header = max(rows[:10], key=lambda row: sum(map(bool, row[1])), default=(0, []))
+    found = []
+    for line, cells in rows:
+        pairs = itertools.zip_longest(header[1] if line > header[0] else (), cells)
+        text = "; ".join(f"{name}: {cell}" if name else cell for name, cell in pairs if cell)
+        found.append(Section(text, {"line": line}))
+    return found
+
+
 def _record(record: Any, kind: str, number: int, path: Path, text_field: str) -> Section:
     text = str(document_of(record, text_field, f"{path}, {kind} {number}"))
     id_key, title = key_of(record, "id") or key_of(record, "_id"), record.get(key_of(record, "title"))
@@ -110,6 +124,8 @@ def sections(path: Path, text_field: str, encoding: str | None) -> list[Section]
         raise NotTextError(f"{path} is {media}, not text")
     if name.endswith(".pdf"):
         return _pdf_pages(path)
+    if name.endswith((".csv", ".tsv")):
+        return _table_rows(path, encoding)
     if name.endswith((".html", ".htm", ".xhtml")):
         try:
             markup: str | bytes = read_text(path)

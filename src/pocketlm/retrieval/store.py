@@ -21,7 +21,7 @@ ENTRY = np.dtype([("id", "<u4"), ("length", "<u4"), ("english", "?")])
 _SEALED = 0x2144DF1C  # the CRC of any bytes followed by their own
 _SCHEMA = (
     "CREATE TABLE header (record BLOB)",
-    "CREATE TABLE files (id INTEGER PRIMARY KEY, path BLOB UNIQUE, stamp TEXT)",
+    "CREATE TABLE files (id INTEGER PRIMARY KEY, path BLOB UNIQUE, stamp BLOB)",
     # Ids are never reused, so postings may outlive their chunk.
     "CREATE TABLE chunks (id INTEGER PRIMARY KEY, file INTEGER, digest BLOB, record BLOB)",
     "CREATE INDEX chunks_by_file ON chunks (file)",
@@ -51,7 +51,7 @@ def sealed(content: bytes) -> bytes:
     return content + zlib.crc32(content).to_bytes(4, "little")
 
 
-def sealed_json(record: dict[str, Any]) -> bytes:
+def sealed_json(record: Any) -> bytes:
     return sealed(json.dumps(record, ensure_ascii=False).encode("utf-8", "surrogatepass"))
 
 

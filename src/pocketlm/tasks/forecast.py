@@ -1,7 +1,7 @@
 """Next-step forecasting, beside repeat-last and linear baselines."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +19,7 @@ _TEST_SHARE = 0.2
 _MOST_REGRESSORS = 512
 _ROWS_A_REGRESSOR = 20
 _FEWEST_ROWS = 100
+_FAULT_CODES = (999, 999.9, 6999, 7999, 9999, 9999.9, 99_999, 32_767, 32_768, 65_535)
 _ORIGINS = 50  # of the forecasts of several steps that are scored
 
 Guess = Callable[[Examples], np.ndarray]
@@ -52,6 +53,16 @@ def _rolled(guess: Guess, windows: np.ndarray, steps: int) -> np.ndarray:
         rows.append(guess(Examples(windows, windows[:, -1:])).astype(np.float32))
         windows = np.concatenate([windows[:, 1:], rows[-1]], 1)
     return np.concatenate(rows, 1)
+
+
+def _without_fault_codes(values: np.ndarray, known: int) -> np.ndarray:
+    """Loggers write a code for no reading. It counts only far outside the `known` rows' range."""
+    coded = np.isin(np.abs(values), _FAULT_CODES)
+    ordinary = np.ma.masked_invalid(np.where(coded, np.nan, values)[:known])
+    far = np.abs(values - ordinary.mean(0)) > 10 * np.ma.ptp(ordinary, 0)
+    if (faults := coded & far.filled(False)).any():
+        log.info("Taken as no reading: %s.", ", ".join(f"{code:g}" for code in np.unique(values[faults])))
+    return np.where(faults, np.nan, values)
 
 
 def _filled(values: np.ndarray) -> np.ndarray:
@@ -130,27 +141,40 @@ class Sinusoids(_Forecast):
 class Series(_Forecast):
     """A CSV file. The last fifth is the test, and columns are standardised by the rest."""
 
-    def __init__(self, data: Path, length: int | None = None, encoding: str | None = None) -> None:
+    def __init__(
+        self, data: Path, length: int | None = None, encoding: str | None = None, column: Sequence[str] = ()
+    ) -> None:
         names, values = read_series(data, encoding)
+        if unknown := [name for name in column if name not in names]:
+            raise PocketError(
+                f"{data} has no column {unknown[0]!r} to forecast: choose from {', '.join(names)}"
+            )
+        chosen = [names.index(name) for name in column] or range(len(names))
+        names, values = [names[at] for at in chosen], values[:, chosen]
         if len(values) < _FEWEST_ROWS:
             raise PocketError(
                 f"{data} has {len(values)} rows of data, and a forecast needs {_FEWEST_ROWS}: give more"
             )
         self._split = len(values) - round(_TEST_SHARE * len(values))
+        values = _without_fault_codes(values, self._split)
         past = np.ma.masked_invalid(values[: self._split])
         test_rows, varies = len(values) - self._split, past.std(0).filled(0) > 0
+        varies &= ~np.isnan(values[self._split :]).all(0)
         if length and not 4 <= length <= test_rows:
             raise PocketError(
                 f"--length is {length}: give from 4 to {test_rows}, the rows in the last fifth of {data}"
             )
         if not varies.any():
-            raise PocketError(f"no column of {data} varies before its last fifth: give a series that does")
+            raise PocketError(
+                f"no column of {data} varies before its last fifth and has readings in it: give one that does"
+            )
         if not varies.all():
-            log.info("Not forecast, being constant in training: %s.", ", ".join(np.array(names)[~varies]))
+            log.info(
+                "Not forecast, being constant in training or empty after it: %s.",
+                ", ".join(np.array(names)[~varies]),
+            )
         if gaps := int(np.isnan(values[:, varies]).sum()):
-            log.info("%d cells are empty: each repeats the reading before it, and is not scored.", gaps)
-        if np.isnan(values[self._split :, varies]).all():
-            raise PocketError(f"the last fifth of {data} has no readings to score: delete those rows")
+            log.info("%d cells have no reading: each repeats the reading before it, and is not scored.", gaps)
         apart = [f"{name} ({at})" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
         self._columns = np.array(apart)[varies].tolist()
         super().__init__(length or min(192, test_rows), [f"{name}, standardised" for name in self._columns])
@@ -178,8 +202,15 @@ class Series(_Forecast):
 
     def beyond_the_end(self, model: Guess, steps: int) -> list[dict[str, float]]:
         """The rows that would follow the file's last, in its own units."""
-        rows = _rolled(model, self._values[None, -self.length :], steps)[0] * self._deviations + self._means
-        return [dict(zip(self._columns, row, strict=True)) for row in rows.tolist()]
+        return self._in_units(_rolled(model, self._values[None, -self.length :], steps)[0])
+
+    def last_rows(self) -> list[dict[str, float]]:
+        return self._in_units(self._readings[-self.length :])
+
+    def _in_units(self, standardised: np.ndarray) -> list[dict[str, float]]:
+        rows = (standardised * self._deviations + self._means).tolist()
+        digits = 4 - np.floor(np.log10(self._deviations)).astype(int)
+        return [dict(zip(self._columns, map(round, row, digits.tolist()), strict=True)) for row in rows]
 
     def scores_ahead(self, model: Guess, steps: int) -> dict[str, float]:
         """Over all the steps of forecasts that start throughout the test rows."""

@@ -1,14 +1,21 @@
 """A picture of a task's predictions and errors."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .base import UNSCORED, Examples, Task
+from .forecast import Series
 
-_SHOWN = 48
+_SHOWN, _MOST_COLUMNS = 48, 4
+
+
+def _drawable(name: str) -> str:
+    """The bundled font has Latin, Greek and Cyrillic letters."""
+    return name if max(name, default="") < "\u0500" else "Value"
 
 
 def _classes(top: Axes, bottom: Axes, test: Examples, predictions: np.ndarray) -> None:
@@ -37,8 +44,7 @@ def _values(
     top.plot(steps, test.targets[-1, :, -1], label="target")
     top.plot(steps, predictions[-1, :, -1], label="prediction")
     top.set_xlabel(f"Step of the last test window, for the last of {len(task.names)} features")
-    # The bundled font has Latin, Greek and Cyrillic letters.
-    top.set_ylabel(name if max(name) < "\u0500" else "Value, standardised", parse_math=False)
+    top.set_ylabel(_drawable(name), parse_math=False)
     guesses = {"model": predictions} | baselines
     for (label, guess), colour in zip(guesses.items(), ("C1", "C7", "C2"), strict=True):
         errors = np.ma.masked_invalid(np.square(guess - test.targets))
@@ -49,11 +55,25 @@ def _values(
 
 
 def plot(
-    title: str, task: Task, test: Examples, predictions: np.ndarray, baselines: dict[str, np.ndarray]
+    title: str,
+    task: Task,
+    test: Examples,
+    predictions: np.ndarray,
+    baselines: dict[str, np.ndarray],
+    forecast: Sequence[dict[str, float]] = (),
 ) -> bytes:
     """A PNG."""
-    figure = Figure(figsize=(9, 6), layout="constrained")
-    top, bottom = figure.subplots(2)
+    names = list(forecast[0])[:_MOST_COLUMNS] if forecast else []
+    figure = Figure(figsize=(9, 6 + 2 * len(names)), layout="constrained")
+    *panels, top, bottom = figure.subplots(2 + len(names))
+    for panel, name in zip(panels, names, strict=True):
+        assert isinstance(task, Series)
+        past = [row[name] for row in task.last_rows()]
+        panel.plot(range(1 - len(past), 1), past, label="readings")
+        panel.plot(range(1, 1 + len(forecast)), [row[name] for row in forecast], label="forecast")
+        panel.set_xlabel("Rows after the file's last")
+        panel.set_ylabel(_drawable(name), parse_math=False)
+        panel.legend(loc="upper left", bbox_to_anchor=(1, 1))
     if task.names:
         _values(top, bottom, test, predictions, baselines, task)
     else:

@@ -1,5 +1,6 @@
 """The settings of a run that goes on from a checkpoint, or starts from another model."""
 
+import logging
 from typing import Any
 
 from ..config.overrides import BUDGETS, changed_by, layered, model_settings
@@ -20,6 +21,8 @@ _FREE_ON_RESUME = {
 _FREE_ON_INIT = {"context", "dropout", "ternary"}
 # Its long context would not fit in a laptop's memory, and its embeddings are worth keeping.
 _PRETRAINED_CONTEXT, _FOR_PRETRAINED = 512, {"adam_rate_scale": 0.05, "token_dropout": 0.0}
+
+log = logging.getLogger(__name__)
 
 
 def _refuse_changes(base: dict[str, Any], given: dict[str, Any], free: set[str], remedy: str) -> None:
@@ -53,4 +56,6 @@ def inherited_settings(origin: StoredModel, given: dict[str, Any]) -> dict[str, 
     inherited = {key: value for key, value in base.items() if key != "dropout"}
     if origin.tokenizer.kind == "imported":
         inherited |= _FOR_PRETRAINED | {"context": min(origin.config.context, _PRETRAINED_CONTEXT)}
+        if given.get("ternary") and not origin.config.ternary:
+            log.warning("Rounding to ternary wrecks a pretrained model; expect to train it almost anew.")
     return inherited | given

@@ -17,6 +17,7 @@ from ..config.mixers import added_mixers
 from ..config.training import TrainingConfig
 from ..errors import DivergedError
 from ..nn import Backbone
+from ..nn.contract import check_added_mixers
 from .machine import Machine
 from .optimizer import Optimizer
 from .ranks import Ranks
@@ -67,6 +68,7 @@ class Trainer:
     def __init__(
         self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine
     ) -> None:
+        check_added_mixers(model.config, machine.device)
         self.model, self.objective = model.to(machine.device).train(), objective
         self.config, self.machine = config, machine
         self.optimizer = Optimizer(model, config, machine.dtype)
@@ -77,8 +79,9 @@ class Trainer:
             self._forward.hidden = torch.compile(model.hidden)  # type: ignore[method-assign]
         self._next_part: nn.Module = _NextPart(model)
         if machine.ranks.count > 1:
-            options = {"broadcast_buffers": False, "find_unused_parameters": bool(added_mixers())}
-            self._next_part = nn.parallel.DistributedDataParallel(self._next_part, **options)  # type: ignore[arg-type]
+            self._next_part = nn.parallel.DistributedDataParallel(
+                self._next_part, find_unused_parameters=bool(added_mixers())
+            )
         self._slow_step = 0.0
 
     def state(self) -> dict[str, Tensor]:
