@@ -13,4 +13,4 @@ result = pocketlm.task(
     "forecast", data=readings, ahead=24, time=float(*seconds or [30]), progress=True, **files
 )
 print(f"Error {result['ahead_mse']:.3f}, against {result['ahead_linear_mse']:.3f} for least squares.")
-print("The next row:", result["forecast"][0])
+print(f"The next row, by {result['forecast_by']}:", result["forecast"][0])

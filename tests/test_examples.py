@@ -61,7 +61,7 @@ def test_forecast_a_sensor(example, tmp_path):
     example("forecast_a_sensor", tmp_path / "log.csv", tmp_path, 1000)  # it stops after 60 passes
     header, *found = csv.reader((tmp_path / "forecast.csv").read_text().splitlines())
     assert header == ["steps ahead", "'=heat"]
-    assert np.abs(np.array(found, float)[:, 1] - heat[1000:]).mean() < 0.7  # one step late would be 0.83
+    assert np.abs(np.array(found, float)[:, 1] - heat[1000:]).mean() < 0.4  # one step late would be 0.83
 
 
 @pytest.mark.hub

@@ -1,6 +1,5 @@
 """`task`: train on a small problem, and score fresh examples."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -26,8 +25,6 @@ from ..training.machine import Machine, check_memory, training_environment
 
 _LONGER = 4
 _FARTHEST = 1000  # rows ahead
-
-log = logging.getLogger(__name__)
 
 
 def _new_file(path: Path | None, suffix: str, verb: str) -> Path | None:
@@ -114,12 +111,7 @@ def task(
             stretched = problem.scores(longer, predict(trainer.model, longer, machine), {})
             scores["accuracy_at_4x_length"] = stretched["accuracy"]
         if isinstance(problem, Series):
-            guess = partial(predict, trainer.model, machine=machine)
-            beyond["forecast"] = problem.beyond_the_end(guess, ahead or 1)
-            scores |= problem.scores_ahead(guess, ahead) if ahead else {}
-            prefix = "ahead_" if ahead else ""
-            if scores[f"{prefix}mse"] > min(scores[f"{prefix}{name}_mse"] for name in baselines):
-                log.warning("On the test rows, a simple baseline did better than this model.")
+            beyond = problem.forecast(partial(predict, trainer.model, machine=machine), ahead or 1)
     if table:
         rows = ({"steps ahead": step} | row for step, row in enumerate(beyond["forecast"], 1))
         write_atomically(table, csv_bytes(list(rows)))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -200,9 +201,23 @@ class Series(_Forecast):
         test.targets[0, : self._split - (ends[0] - scored)] = np.nan
         return test
 
-    def beyond_the_end(self, model: Guess, steps: int) -> list[dict[str, float]]:
-        """The rows that would follow the file's last, in its own units."""
-        return self._in_units(_rolled(model, self._values[None, -self.length :], steps)[0])
+    def forecast(self, model: Guess, steps: int) -> dict[str, Any]:
+        """The rows after the file's last, by whichever method does best from starts in the test rows."""
+        starts = np.linspace(self._split, len(self._values) - steps, _ORIGINS)
+        origins = np.unique(starts.astype(int))[:, None]
+        windows, truth = (
+            self._values[origins + np.arange(-self.length, 0)],
+            self._readings[origins + np.arange(steps)],
+        )
+        guesses = {"model": model, "repeat_last": _repeated, "linear": self._linear}
+        errors = {
+            name: float(np.square(_rolled(guess, windows, steps) - truth)[~np.isnan(truth)].mean())
+            for name, guess in guesses.items()
+        }
+        best = min(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+        rows = self._in_units(_rolled(guesses[best], self._values[None, -self.length :], steps)[0])
+        scores = {f"ahead_{name}_mse".replace("model_", ""): error for name, error in errors.items()}
+        return scores | {"forecast_by": best, "forecast": rows}
 
     def last_rows(self) -> list[dict[str, float]]:
         return self._in_units(self._readings[-self.length :])
@@ -211,16 +226,3 @@ class Series(_Forecast):
         rows = (standardised * self._deviations + self._means).tolist()
         digits = 4 - np.floor(np.log10(self._deviations)).astype(int)
         return [dict(zip(self._columns, map(round, row, digits.tolist()), strict=True)) for row in rows]
-
-    def scores_ahead(self, model: Guess, steps: int) -> dict[str, float]:
-        """Over all the steps of forecasts that start throughout the test rows."""
-        origins = np.unique(np.linspace(self._split, len(self._values) - steps, _ORIGINS).astype(int))[
-            :, None
-        ]
-        windows = self._values[origins + np.arange(-self.length, 0)]
-        truth = self._readings[origins + np.arange(steps)]
-        guesses = {"mse": model, "repeat_last_mse": _repeated, "linear_mse": self._linear}
-        return {
-            f"ahead_{name}": float(np.nanmean(np.square(_rolled(guess, windows, steps) - truth)))
-            for name, guess in guesses.items()
-        }
