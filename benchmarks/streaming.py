@@ -18,7 +18,7 @@ from pocketlm.formats import token_store
 
 
 def corpus(texts, folder, size):
-    """The texts over and over. No part of the product notices repeats."""
+    """The texts over and over. Words are shared only within a batch, which is shorter than one copy."""
     block = "".join(json.dumps({"text": document}) + "\n" for document in read_documents(texts)).encode()
     if not (path := folder / f"{size}.jsonl").exists():
         with path.open("wb") as file:

@@ -29,7 +29,9 @@ def main():
     floor = re.search(r"Kneser-Ney: (\d\.\d+)", (HERE / "results" / "mixers-time.md").read_text())
     axes.axvline(float(floor[1]), color="0.4", linestyle="--", linewidth=1, label="Kneser-Ney n-grams")
     axes.set_yticks(range(len(names)), [name.replace("variant=", "") for name in names])
-    axes.set(xlabel="Bits per byte on held-out Tiny Shakespeare (lower is better)", ylim=(len(names) - 0.5, -0.5))
+    axes.set(
+        xlabel="Bits per byte on held-out Tiny Shakespeare (lower is better)", ylim=(len(names) - 0.5, -0.5)
+    )
     axes.set_title("Each mixer after a few seconds on two cores; a dot is a seed", loc="left")
     axes.grid(axis="y", color="0.92")
     axes.set_axisbelow(True)

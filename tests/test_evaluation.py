@@ -60,3 +60,10 @@ def test_a_model_that_ties_everything_is_not_always_right(tmp_path):
     model = random_model()
     model.norm.weight.data.zero_()
     assert pocketlm.load(saved(model, tmp_path)).likelihood(["abc\0"]).hits == 1
+
+
+def test_threads_that_share_out_windows_change_no_score(float_model):
+    rng = np.random.default_rng(0)
+    windows = [rng.integers(300, size=rng.integers(2, 34)) for _ in range(400)]
+    one, two = (pocketlm.load(float_model, threads=threads).engine.score(windows) for threads in (1, 2))
+    np.testing.assert_equal(one, two)

@@ -13,7 +13,8 @@ from pocketlm import PocketError
 from pocketlm.formats.packed import pack_trits, unpack_trits
 from pocketlm.formats.reader import read_model
 from pocketlm.nn.engine import TorchEngine
-from pocketlm.nn.weights import backbone_of, ternary_arrays
+from pocketlm.nn.weights import backbone_of, stored_of, ternary_arrays
+from pocketlm.runtime.rounding import rounded_tensors
 
 
 @given(rows=st.integers(1, 9), columns=st.integers(1, 40), seed=st.integers(0, 999))
@@ -117,3 +118,9 @@ def test_every_tokenizer_travels_with_its_model(kind, corpus, tmp_path):
     assert pocketlm.eval(tmp_path / "file", corpus)["bits_per_byte"] == pytest.approx(
         trained["bits_per_byte"], rel=5e-3
     )
+
+
+def test_the_runtime_rounds_the_matrices_that_pytorch_does():
+    mixers = ["conv", "attention", "gamma", "dplr", "selective", "delta", "linear", "h4"]
+    model = random_model(ternary=True, mixer=mixers, layers=8, mixer_settings={"gamma": {"stepping": "lite"}})
+    np.testing.assert_equal(rounded_tensors(stored_of(model)), ternary_arrays(model))

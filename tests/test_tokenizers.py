@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pocketlm import PocketError
-from pocketlm.data.tokenizer_kinds import KINDS, make_tokenizer
+from pocketlm.data.distinct_words import encode_by_words
+from pocketlm.data.tokenizer_kinds import TRAINABLE, make_tokenizer
 
 TEXT = prose(3000)
 AWKWARD = [
@@ -62,9 +63,9 @@ FOREIGN = {
 }
 
 
-@pytest.fixture(scope="module", params=[*KINDS, *FOREIGN])
+@pytest.fixture(scope="module", params=[*TRAINABLE, *FOREIGN])
 def tokenizer(request, tmp_path_factory):
-    if request.param in KINDS:
+    if request.param in TRAINABLE:
         return make_tokenizer(request.param, [TEXT], 330)
     path = tmp_path_factory.mktemp("tokenizer") / "file"
     path.write_bytes(FOREIGN[request.param]())
@@ -119,3 +120,23 @@ def test_an_unusable_file_is_named(content, tmp_path):
     (tmp_path / "bad").write_bytes(content)
     with pytest.raises(PocketError, match="bad is not a usable"):
         make_tokenizer(str(tmp_path / "bad"), [], 0)
+
+
+SPACED = st.lists(
+    st.sampled_from([*" \n\r\t\xa0\u3000\x1c\u180e.'1雨\ud800", "  ", " ", " ", "the", "'s", "fox"]),
+    max_size=30,
+)
+
+
+@pytest.fixture(scope="module")
+def merging_whitespace():
+    return make_tokenizer("bpe", [prose(500) + "a.\n\n  b    c \n \n d\t \t e  \xa0 f's" * 50], 400)
+
+
+@settings(max_examples=300)
+@given(texts=st.lists(SPACED.map("".join), min_size=1, max_size=3))
+def test_encoding_each_distinct_word_once_changes_no_id(merging_whitespace, texts):
+    plainly, sizes = merging_whitespace.encode_all, np.array(list(map(len, merging_whitespace.pieces)))
+    for text, ids in zip(texts, encode_by_words(texts, plainly, sizes), strict=True):
+        assert merging_whitespace.decode(ids) == text
+        assert "\ud800" in text or ids.tolist() == plainly([text])[0].tolist()

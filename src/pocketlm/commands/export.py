@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..config.mixers import mixer_entry
 from ..errors import PocketError
 from ..formats.folder import CONFIG, read_run
 from ..formats.gguf_export import save_gguf
@@ -24,11 +25,16 @@ def _packed(path: Path, stored: StoredModel) -> dict[str, Any]:
             f"{stored.path} is a float model, and the packed format holds ternary weights: "
             "export it as gguf or hf, or train with --ternary"
         )
-    from ..nn.weights import backbone_of, ternary_arrays  # after the checks: PyTorch is slow to import
+    if stored.config.input_features or any(mixer_entry(name).step is None for name in stored.config.mixer):
+        from ..nn.weights import backbone_of, ternary_arrays
 
-    backbone = backbone_of(stored)
-    save_packed(path, stored.config, stored.tokenizer, ternary_arrays(backbone))
-    return {"parameters": backbone.parameter_count()}
+        tensors = ternary_arrays(backbone_of(stored))
+    else:
+        from ..runtime.rounding import rounded_tensors
+
+        tensors = rounded_tensors(stored)
+    save_packed(path, stored.config, stored.tokenizer, tensors)
+    return {"parameters": stored.parameter_count()}
 
 
 def _hugging_face(path: Path, stored: StoredModel) -> dict[str, Any]:

@@ -40,14 +40,12 @@ def inspect(model: str | os.PathLike[str], text: Paths | None = None) -> dict[st
     """
     stored = read_model(model)
     tensors = {name: list(stored.tensors[name].shape) for name in sorted(stored.parameter_names())}
-    fixed = {name for name in tensors if name.endswith((".roots", "injection.fill"))}
-    fixed |= set() if stored.config.added_positions == "learned" else {"positions"}
     files = [stored.path] if stored.packed else stored.path.glob("model*.safetensors")
     return {
         "path": str(stored.path),
         "format": "packed" if stored.packed else "folder",
         "bytes": sum(file.stat().st_size for file in files),
-        "parameters": sum(stored.tensors[name].size for name in tensors if name not in fixed),
+        "parameters": stored.parameter_count(),
         "tokenizer": stored.tokenizer.kind,
         "layers": stored.config.layer_mixers,
         "config": stored.config.model_dump(mode="json"),

@@ -16,8 +16,8 @@ Row = tuple[int, list[str]]  # the line's number, and its cells
 def _rows(text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        if any(cell.strip() for cell in cells):
-            yield reader.line_num, [cell.strip() for cell in cells]
+        if any(stripped := list(map(str.strip, cells))):
+            yield reader.line_num, stripped
 
 
 def _separator(text: str) -> str:

@@ -4,6 +4,7 @@ import logging
 import re
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -61,6 +62,10 @@ def _has_decimal_commas(columns: list[list[str]], separator: str, path: Path) ->
 
 def _numbers(cells: list[tuple[int, str]], name: str, comma: bool, path: Path) -> list[float]:
     """One column. With `comma`, that is the decimal mark, unless the column shows otherwise."""
+    if not comma:
+        with suppress(ValueError):  # most columns are plain numbers, and this is ten times as fast
+            if not np.isinf(values := [float(cell or "nan") for _, cell in cells]).any():
+                return values
     plain = [cell.translate(_DRESSING) for _, cell in cells]
     comma = comma and not any("." in cell and not _GROUPED["."].fullmatch(cell) for cell in plain)
     values = []
@@ -142,8 +147,9 @@ def read_series(path: Path, encoding: str | None = None) -> tuple[list[str], np.
         )
 
     # Titles and the header stand above the data; totals and notes may stand below.
-    places = [index for index, (_, cells) in enumerate(rows) if is_data(cells)]
-    if not places:
+    indices = range(len(rows))
+    ends = (next((at for at in order if is_data(rows[at][1])), None) for order in (indices, indices[::-1]))
+    if not (places := [at for at in ends if at is not None]):
         raise PocketError(f"{path} has no column of numbers: give a CSV with one row for each point in time")
     above = [cells for _, cells in rows[: places[0]][-5:]]
     header = _header(above, numeric, width)

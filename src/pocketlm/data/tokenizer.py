@@ -1,7 +1,7 @@
 """What every tokenizer offers, and the guarantee that any string survives it."""
 
 import codecs
-import itertools
+import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from ..text import utf8
 
 END_OF_TEXT = "<|endoftext|>"
 _CHUNK = 2048
-_CHUNKS_AT_ONCE = 512
+_BATCH, _ITEM_COST = 2**20, 64  # in characters
 # Places where no supported tokenizer has a token that spans the cut.
 _BOUNDARY = re.compile(r"(?<=[^\s]\n)(?=\S)|(?<=\w)(?= \w)")
 
@@ -26,6 +26,25 @@ def chunks(text: str, size: int = _CHUNK) -> Iterator[str]:
         stop = boundary.start() if boundary else len(text)
         yield text[start:stop]
         start = stop
+
+
+def in_batches(
+    texts: Sequence[str], encode: Callable[[list[str]], list[np.ndarray]], chunk: int, batch: int
+) -> list[np.ndarray]:
+    """Each text's ids, from calls on about `batch` characters, in chunks."""
+    parts: list[list[np.ndarray]] = [[np.empty(0, np.int32)] for _ in texts]
+    pending = ((index, piece) for index, text in enumerate(texts) for piece in chunks(text, chunk))
+    while True:
+        owners, pieces, size = [], [], 0
+        for index, piece in pending:
+            owners.append(index)
+            pieces.append(piece)
+            if (size := size + len(piece) + _ITEM_COST) >= batch:
+                break
+        if not pieces:
+            return [np.concatenate(arrays) for arrays in parts]
+        for index, ids in zip(owners, encode(pieces), strict=True):
+            parts[index].append(ids)
 
 
 def without_surrogates(text: str) -> str:
@@ -75,17 +94,20 @@ class Tokenizer(ABC):
     def encode_all(self, texts: Sequence[str], continuing: bool = False) -> list[np.ndarray]:
         """`continuing` texts follow others, which matters to tokenizers that put a space before a text."""
         texts = texts if continuing else list(map(self.as_a_beginning, texts))
-        parts: list[list[np.ndarray]] = [[np.empty(0, np.int32)] for _ in texts]
-        pending = ((index, chunk) for index, text in enumerate(texts) for chunk in chunks(text))
-        while batch := list(itertools.islice(pending, _CHUNKS_AT_ONCE)):
-            proposals = self._propose([chunk for _, chunk in batch])
-            for (index, chunk), ids in zip(batch, proposals, strict=True):
-                parts[index].append(np.array(self._mended(chunk, ids), np.int32))
-        return [np.concatenate(arrays) for arrays in parts]
+        return self._encode_all(texts)
+
+    def _encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        def checked(batch: list[str]) -> list[np.ndarray]:
+            pairs = zip(batch, self._propose(batch), strict=True)
+            return [np.fromiter(self._mended(*pair), np.int32) for pair in pairs]
+
+        return in_batches(texts, checked, _CHUNK, _BATCH)
 
     def _mended(self, text: str, ids: list[int]) -> list[int]:
         """`ids` if they spell the text. Otherwise halve it until the character at fault can go as bytes."""
-        if self.spell(ids) == utf8(text):
+        # itemgetter is the quickest way to spell; it needs two items to give a tuple.
+        spelled = b"".join(operator.itemgetter(*ids)(self.pieces)) if len(ids) > 1 else self.spell(ids)
+        if spelled == utf8(text):
             return ids
         if len(text) == 1:
             return [self._byte_ids[byte] for byte in utf8(text)]

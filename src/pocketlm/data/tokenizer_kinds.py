@@ -4,21 +4,25 @@ import io
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
 
 from ..config.model import MAX_VOCABULARY
 from ..errors import PocketError
 from ..extras import required
 from ..text import utf8
+from .distinct_words import INNER, encode_by_words
 from .split import sample
-from .tokenizer import END_OF_TEXT, Tokenizer, chunks, without_surrogates
+from .tokenizer import END_OF_TEXT, Tokenizer, chunks, in_batches, without_surrogates
 
 SMALLEST_VOCABULARY = 257
 _SAMPLE_CHARACTERS = 2_000_000  # more text barely changes a small vocabulary, and costs seconds
 _PIECE = 4096
+_WORD_BATCH, _WORTH_SHARING = 2**22, 2**15  # characters
 _SINGLE_BYTES = [bytes([byte]) for byte in range(256)]
 # The split that llama.cpp calls `qwen2`.
 SPLIT_PATTERN = (
@@ -92,6 +96,18 @@ def byte_level_alphabet() -> dict[int, int]:
     return {256 + index: byte for index, byte in enumerate(b for b in range(256) if b not in printable)}
 
 
+def _untrained() -> Any:
+    splitters, inner = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = splitters.Sequence(
+        [
+            splitters.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated"),
+            splitters.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return inner
+
+
 class BpeTokenizer(Tokenizer):
     """A `tokenizers` file: byte-level BPE, or a vocabulary in SentencePiece's notation."""
 
@@ -121,6 +137,12 @@ class BpeTokenizer(Tokenizer):
         special = {token.content: index for index, token in added.items() if token.special}
         self.own_tokens = len(pieces)
         super().__init__(pieces, special.get(END_OF_TEXT, special.get("</s>")))
+        ours = json.loads(_untrained().to_str())
+        self._by_words = (
+            self.kind == "bpe"
+            and len(special) == len(added)
+            and all(spec[part] == ours[part] for part in ("normalizer", "pre_tokenizer"))
+        )
 
     @staticmethod
     def _without_added_space(part: dict[str, Any]) -> dict[str, Any]:
@@ -134,19 +156,11 @@ class BpeTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, documents: list[str], vocab_size: int) -> Self:
-        splitters = tokenizers.pre_tokenizers
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-        inner.pre_tokenizer = splitters.Sequence(
-            [
-                splitters.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated"),
-                splitters.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-        inner.decoder = tokenizers.decoders.ByteLevel()
+        inner = _untrained()
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=vocab_size,
             special_tokens=[END_OF_TEXT],
-            initial_alphabet=splitters.ByteLevel.alphabet(),
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
             max_token_length=64,
             show_progress=False,
         )
@@ -155,6 +169,17 @@ class BpeTokenizer(Tokenizer):
 
     def to_bytes(self) -> bytes:
         return self._content
+
+    def _encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        plainly = super()._encode_all
+
+        def encode(batch: list[str]) -> list[np.ndarray]:
+            size = sum(map(len, batch))
+            if size < max(_WORTH_SHARING, 200 * len(batch)) or any(INNER in text for text in batch):
+                return plainly(batch)
+            return encode_by_words(batch, plainly, np.fromiter(map(len, self.pieces), np.int32))
+
+        return in_batches(texts, encode, _WORTH_SHARING, _WORD_BATCH) if self._by_words else plainly(texts)
 
     def _propose(self, texts: list[str]) -> list[list[int]]:
         encodings = self._inner.encode_batch_fast(

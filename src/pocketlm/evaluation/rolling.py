@@ -15,7 +15,7 @@ from ..data.records import completion_of, encode_parts
 from ..data.tokenizer import Tokenizer
 from ..text import utf8
 
-_WINDOWS_AT_ONCE = 64
+_FEWEST_WINDOWS, _FEWEST_TOKENS = 64, 2**14  # in one call of a scorer
 
 
 class Scorer(Protocol):
@@ -96,8 +96,11 @@ class RollingText:
     def by_document(self, scorer: Scorer, advance: Callable[[float], None] | None = None) -> np.ndarray:
         """[documents, 2]: nats, and hits. `advance` hears the share done so far."""
         sums, done = np.zeros((self._documents, 2)), 0
-        for start in range(0, len(self._windows), _WINDOWS_AT_ONCE):
-            windows, counts, owners = zip(*self._windows[start : start + _WINDOWS_AT_ONCE], strict=True)
+        size = max(
+            _FEWEST_WINDOWS, _FEWEST_TOKENS // max((len(entry[0]) for entry in self._windows), default=1)
+        )
+        for start in range(0, len(self._windows), size):
+            windows, counts, owners = zip(*self._windows[start : start + size], strict=True)
             for (losses, correct), owner in zip(scorer.score(list(windows), counts), owners, strict=True):
                 sums[owner] += losses.sum(dtype=np.float64), correct.sum()
             done += sum(counts)

@@ -49,8 +49,10 @@ def hub_folder(source: str) -> Path:
         )
     import huggingface_hub as hub
 
+    # The cache's layout is public, and the library's own look-up takes a third of a second to import.
+    cached = Path(hub.constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
     with suppress(OSError):
-        if _is_whole(folder := Path(hub.snapshot_download(source, **_SELECTION, local_files_only=True))):
+        if _is_whole(folder := cached / "snapshots" / (cached / "refs" / "main").read_text().strip()):
             return folder
     log.info("Downloading %s from Hugging Face.", source)
     try:

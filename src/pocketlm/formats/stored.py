@@ -40,6 +40,11 @@ class StoredModel:
             if name.removesuffix(SCALE) == name or name[: -len(SCALE)] not in self.tensors
         ]
 
+    def parameter_count(self) -> int:
+        names = {name for name in self.parameter_names() if not name.endswith((".roots", "injection.fill"))}
+        fixed = set() if self.config.added_positions == "learned" else {"positions"}
+        return sum(self.tensors[name].size for name in names - fixed)
+
 
 def with_mixer_settings(stored: StoredModel, mixer: str, **changes: Any) -> StoredModel:
     mixers = stored.config.mixer_settings

@@ -21,7 +21,7 @@ from .files import read_tensors, replacing, write_tensors
 from .locks import held
 
 FORMAT, VERSION = "pocketlm survey", 1
-_BATCH_CHARACTERS, _BATCHES_IN_FLIGHT = 2**20, 2  # the library spreads each over all cores
+_BATCH_CHARACTERS, _BATCHES_IN_FLIGHT = 3 * 2**20, 2  # the library spreads each over all cores
 _ROOT = platformdirs.user_cache_path("pocketlm") / "tokens"
 _KEPT = 3  # token files for one corpus, the latest used
 

@@ -15,6 +15,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khm
 _LETTER = r"[\p{L}\p{M}\p{N}]"
 _WORD = regex.compile(rf"(?V1)[{_LETTER}--{_UNSPACED}]{{1,64}}")
 _ASCII_WORD = re.compile("[a-z0-9]{1,64}")
+_BEYOND_ASCII = re.compile("[^\0-\x7f\xa0£€•–—‘’“”…]")  # those marks are in no word
 _RUN = regex.compile(rf"(?V1)[{_LETTER}&&{_UNSPACED}]+")
 # Marks that people leave out when they type, and invisible characters such as soft hyphens.
 _OPTIONAL = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}])\p{Mn}+|[\u00ad\u200c\u200d\u2060]")
@@ -30,7 +31,7 @@ _SAMPLE = 600  # characters
 
 def words_of(text: str) -> list[str]:
     """Scripts without spaces give each character and each pair of neighbours."""
-    if text.isascii():
+    if text.isascii() or not _BEYOND_ASCII.search(text):
         return _ASCII_WORD.findall(text.lower())
     folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
     text = unicodedata.normalize("NFC", _OPTIONAL.sub("", folded))

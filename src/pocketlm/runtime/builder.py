@@ -52,6 +52,9 @@ class Builder(Arena):
         values = self.tensor(name, rows, columns, dtypes=(np.float32, np.int8))
         return values, self.tensor(name + SCALE, rows) if values.dtype == np.int8 else None
 
+    def rounded(self, name: str, trits: np.ndarray, scales: np.ndarray) -> None:
+        """Hears of each matrix that is rounded."""
+
     def linear(
         self, name: str, inputs: int, parts: tuple[int, ...], bias: bool, in_block: bool = True
     ) -> Callable[..., None]:
@@ -60,6 +63,7 @@ class Builder(Arena):
         values, scales = self.matrix(f"{name}.weight", outputs, inputs)
         if is_ternary and scales is None:
             values, scales = quantise.ternarise(values, parts)
+            self.rounded(f"{name}.weight", values, scales)
         for index, part in enumerate(np.split(values, np.cumsum(parts)[:-1]) if is_ternary else ()):
             self.zero_shares[f"{name}[{index}]" if len(parts) > 1 else name] = (
                 1 - np.count_nonzero(part) / part.size

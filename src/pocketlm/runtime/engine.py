@@ -1,9 +1,11 @@
 """Engines run a model over a window of tokens. The compiled one keeps the whole token loop out of Python."""
 
+import itertools
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +23,7 @@ from .sampling import Sampling, Tape
 
 _WEIGHT_BYTES_A_THREAD = 2**19  # with less to read for a token, a thread costs more in barriers than it saves
 
+_MOST_COPIED_BYTES, _FEWEST_SHARED_TOKENS = 2**24, 4096  # for scoring with a model on each thread
 Scores = list[tuple[np.ndarray, np.ndarray]]
 
 
@@ -110,11 +113,25 @@ class CompiledEngine(Engine):
         builder.program.add(loss.cross_entropy, self._logits, self._targets, *outputs)
         self._step_threads = max(1, min(builder.threads, builder.weight_bytes // _WEIGHT_BYTES_A_THREAD))
         self._governor = None if threads else ThreadGovernor(self._step_threads)
+        self._copies: list[CompiledEngine] = []
 
     def _reset(self) -> None:
         self.builder.reset()
 
     def _score(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores:
+        """A small model's passes are too short to share, so each thread takes windows of its own."""
+        builder, work = self.builder, np.cumsum([0, *counts])
+        threads = min(builder.threads, len(windows) // 4)
+        if threads < 2 or builder.weight_bytes > _MOST_COPIED_BYTES or work[-1] < _FEWEST_SHARED_TOKENS:
+            return self._score_in_turn(windows, counts)
+        self._copies += [CompiledEngine(builder.stored, 1) for _ in range(threads - len(self._copies))]
+        cuts = work.searchsorted(np.linspace(0, work[-1], threads + 1)[1:-1]).tolist()
+        parts = [slice(*pair) for pair in itertools.pairwise([0, *cuts, len(windows)])]
+        with ThreadPoolExecutor(threads) as pool:
+            found = pool.map(lambda copy, part: copy.score(windows[part], counts[part]), self._copies, parts)
+            return list(itertools.chain(*found))
+
+    def _score_in_turn(self, windows: list[np.ndarray], counts: Sequence[int]) -> Scores:
         builder, program, scores = self.builder, self._body + self._losses, []
         live, saved = (builder.position, *builder.states), {0: list[np.ndarray]()}
         for window, count, (start, forks) in zip(
