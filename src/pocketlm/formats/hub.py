@@ -47,16 +47,16 @@ def hub_folder(source: str) -> Path:
         raise PocketError(
             f"there is no model at {source}: give a folder, or a Hugging Face name as OWNER/NAME"
         )
-    import huggingface_hub as hub
+    import huggingface_hub.constants
 
     # The cache's layout is public, and the library's own look-up takes a third of a second to import.
-    cached = Path(hub.constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
+    cached = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
     with suppress(OSError):
         if _is_whole(folder := cached / "snapshots" / (cached / "refs" / "main").read_text().strip()):
             return folder
     log.info("Downloading %s from Hugging Face.", source)
     try:
-        return Path(hub.snapshot_download(source, **_SELECTION))
+        return Path(huggingface_hub.snapshot_download(source, **_SELECTION))
     except Exception as error:  # its own errors, and those of its HTTP library
         reason = str(error).strip().partition("\n")[0][:120]
         raise PocketError(
