@@ -32,3 +32,12 @@ def test_experiments_report_as_they_did(version, tmp_path):
     folder = shutil.copytree(version / "lab", tmp_path / "lab")
     assert pocketlm.report(folder)["experiments"] == 2
     assert (folder / "report" / "arms.csv").read_text() == (version / "arms.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("query", "keywords_only"),
+    [("brake pads", True), pytest.param("automobile repair", False, marks=pytest.mark.hub)],
+)
+def test_an_index_finds_what_it_did(version, query, keywords_only, tmp_path):
+    folder = shutil.copytree(version / "index", tmp_path / "index")
+    assert pocketlm.search(folder, query, keywords_only=keywords_only)["hits"][0]["id"] == "car"
