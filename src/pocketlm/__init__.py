@@ -3,7 +3,6 @@
 Each command is a function here. They are imported on first use, so that generating never loads PyTorch.
 """
 
-import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -74,13 +73,7 @@ _tell_transformers()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pocketlm' has no attribute {name!r}")
-    collecting = gc.isenabled()
-    gc.disable()  # imports make many objects and no garbage, and the collector would rescan them all
-    try:
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-    finally:
-        if collecting:
-            gc.enable()
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:
