@@ -22,7 +22,6 @@ from ..lab.comparison import (
 )
 from ..lab.record import Experiment
 from ..lab.study import Study, expand_arms
-from ..lab.summary import summarise
 from ..lab.worker import Worker
 from ..progress import progress_bar
 
@@ -120,6 +119,8 @@ def compare(
     experiment = Experiment(Path(out))
     check_plugins(experiment)
     with Worker(source, threads, device) as worker:
+        from ..lab.summary import summarise  # SciPy loads while the worker starts
+
         plan = experiment.plan_for("comparison", asked)
         if plan is None:
             plan = open_plan(worker, source, list(given.values()), next(iter(given.values())))

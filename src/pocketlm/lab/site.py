@@ -9,6 +9,7 @@ import jinja2
 from markdown_it import MarkdownIt
 
 from ..errors import PocketError
+from ..formats.files import write_atomically
 from ..formats.locks import held
 from ..formats.tables import csv_bytes
 from . import charts, exports, wording
@@ -115,7 +116,7 @@ def build_site(root: Path) -> dict[str, Any]:
     if foreign := [name for name in files if name not in earlier and (target / name).exists()]:
         raise PocketError(f"{target / foreign[0]} is not from an earlier report: move it away")
     with held(target / ".lock"):
-        manifest.write_text("\n".join(sorted({*earlier, *files})))
+        write_atomically(manifest, "\n".join(sorted({*earlier, *files})).encode())
         (target / "experiments").mkdir(exist_ok=True)
         for path in (target / "experiments").iterdir():
             if f"experiments/{path.name}" in earlier - set(files):

@@ -69,6 +69,11 @@ class TextProblem(Problem):
         self._text = functools.lru_cache(8)(
             lambda tokenizer, limit: TrainingText(self._train_text, tokenizer, limit)
         )
+        self._floor = functools.lru_cache(1)(
+            lambda tokenizer, limit: KneserNey(
+                sample(sample(self._train_text, limit), _FLOOR_CHARACTERS), tokenizer
+            )
+        )
         self._rolling = functools.lru_cache(16)(
             lambda split, *cutting: RollingText(self._held_out.get(split, self._curve_text), *cutting)
         )
@@ -95,9 +100,12 @@ class TextProblem(Problem):
         vocabulary = {"vocab_size": planners["muon"].vocab_size()}
         tokenizer = self._tokenizer(vocabulary | arms[0])
         limit = planners["muon"].text_limit(tokenizer)
+        with ThreadPoolExecutor(1) as pool:  # NumPy lets go of the interpreter
+            pool.submit(self._floor, tokenizer, limit)
+            text = self._text(tokenizer, limit)
         automatic = {}
         for name, planner in planners.items():
-            chosen = planner.settings(tokenizer, limit, self._text(tokenizer, limit))
+            chosen = planner.settings(tokenizer, limit, text)
             chosen |= vocabulary | plan.common_size(arms, chosen["width"], chosen["layers"])
             # The pattern follows each arm's depth, and a run spends its whole budget.
             left_out = {*common, "mixer", "max_epochs", "keep_best"}
@@ -106,12 +114,10 @@ class TextProblem(Problem):
 
     def yardsticks(self, settings: Record) -> Record:
         run, tokenizer = self._config(settings), self._tokenizer(settings)
-        seen = sample(self._train_text, run.training.text_limit)
-        with ThreadPoolExecutor(1) as pool:  # NumPy lets go of the interpreter
-            shares = pool.map(functools.partial(overlap, self._train_text), self._held_out.values())
-            floor = KneserNey(sample(seen, _FLOOR_CHARACTERS), tokenizer)
-        splits = {}
-        for split, share in zip(self._held_out, shares, strict=True):
+        floor, splits = self._floor(tokenizer, run.training.text_limit), {}
+        self._floor.cache_clear()
+        for split, held_out in self._held_out.items():
+            share = overlap(self._train_text, held_out)
             likelihood = self._rolling(split, tokenizer, run.model.context, 0).likelihood(floor)
             splits[split] = {"references": {"Kneser-Ney": likelihood.bits_per_byte}, "overlap": share}
         return {"metric": "bits_per_byte", "curve": "bits per byte on a part of the validation text"} | splits

@@ -3,6 +3,7 @@
 It stays alive between runs, and so pays for imports, tokenizers and kernels once.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -40,6 +41,7 @@ class Worker:
         self._provenance: Record | None = None
 
     def __enter__(self) -> Self:
+        self._start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -54,12 +56,6 @@ class Worker:
         self._process.stdin.flush()
 
     def _start(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={"OPENBLAS_NUM_THREADS": "1"} | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
         try:
             mixers = cloudpickle.dumps(added_mixers())
         except (pickle.PicklingError, TypeError) as error:
@@ -67,6 +63,12 @@ class Worker:
                 f"a registered mixer cannot be sent to the process that trains ({error}): "
                 "define it in a module that can be imported"
             ) from None
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"OPENBLAS_NUM_THREADS": "1"} | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
         self._send((mixers, self._arguments))
 
     def call(self, method: str, *arguments: Any, advance: Callable[[float], None] | None = None) -> Any:
@@ -111,6 +113,7 @@ class Worker:
 
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this process
+    gc.set_threshold(200_000)  # as the command line does, for a quicker start
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever a plugin prints stays out of the replies
 
