@@ -19,6 +19,7 @@ from pocketlm.formats.files import replacing, write_atomically
 from pocketlm.formats.locks import held
 from pocketlm.lab.record import Experiment
 from pocketlm.lab.trials import read_trials
+from pocketlm.retrieval.words import language_of
 from pocketlm.training.run_folder import RunFolder
 
 resource = pytest.importorskip("resource")
@@ -138,6 +139,7 @@ def test_a_full_disk_leaves_an_index_as_it_was(overwrite, tmp_path):
     notes = write_lines(tmp_path / "a.jsonl", [{"text": "the ferry"}])
     pocketlm.index(notes, out := tmp_path / "index", keywords_only=True)
     write_lines(notes, [{"text": f"the tram and that line {prose(90, seed)}"} for seed in range(300)])
+    assert language_of("Die alten Häuser am Fluss") == "de"  # its model is unpacked to a file, once
     with files_of_at_most(100_000):
         pocketlm.index(notes, out, keywords_only=True, overwrite=overwrite)
     assert [hit["text"] for hit in pocketlm.search(out, "ferry tram")["hits"]] == ["the ferry"]
