@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .config.mixers import mixer_entry
 from .data.records import Prompted
 from .errors import PocketError
 from .evaluation.rolling import Likelihood, RollingText
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def _engine(stored: StoredModel, threads: int | None, device: str) -> Engine:
-    uncompiled = [name for name in stored.config.mixer if mixer_entry(name).step is None]
+    uncompiled = stored.config.uncompiled
     if device in ("auto", "cpu") and not uncompiled and not stored.config.history:
         return CompiledEngine(stored, threads)
     if uncompiled:

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..config.mixers import mixer_entry
 from ..errors import PocketError
 from ..formats.folder import CONFIG, read_run
 from ..formats.gguf_export import save_gguf
@@ -25,7 +24,7 @@ def _packed(path: Path, stored: StoredModel) -> dict[str, Any]:
             f"{stored.path} is a float model, and the packed format holds ternary weights: "
             "export it as gguf or hf, or train with --ternary"
         )
-    if stored.config.input_features or any(mixer_entry(name).step is None for name in stored.config.mixer):
+    if stored.config.input_features or stored.config.uncompiled:
         from ..nn.weights import backbone_of, ternary_arrays
 
         tensors = ternary_arrays(backbone_of(stored))

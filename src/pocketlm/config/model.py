@@ -72,6 +72,11 @@ class ModelConfig(Settings):
         return [self.mixer[layer % len(self.mixer)] for layer in range(self.layers)]
 
     @property
+    def uncompiled(self) -> list[str]:
+        """The mixers that only PyTorch can run."""
+        return [name for name in self.mixer if mixer_entry(name).step is None]
+
+    @property
     def unbounded(self) -> bool:
         """Whether a sequence may go on past the context, at a constant cost a token."""
         return self.added_positions == self.injection == "none" and all(

@@ -1,7 +1,6 @@
 """What every tokenizer offers, and the guarantee that any string survives it."""
 
 import codecs
-import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -105,9 +104,7 @@ class Tokenizer(ABC):
 
     def _mended(self, text: str, ids: list[int]) -> list[int]:
         """`ids` if they spell the text. Otherwise halve it until the character at fault can go as bytes."""
-        # itemgetter is the quickest way to spell; it needs two items to give a tuple.
-        spelled = b"".join(operator.itemgetter(*ids)(self.pieces)) if len(ids) > 1 else self.spell(ids)
-        if spelled == utf8(text):
+        if self.spell(ids) == utf8(text):
             return ids
         if len(text) == 1:
             return [self._byte_ids[byte] for byte in utf8(text)]

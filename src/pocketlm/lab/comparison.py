@@ -56,8 +56,9 @@ def check_plugins(experiment: Experiment) -> None:
 
 def forget_mended_crashes(experiment: Experiment) -> None:
     """A run that crashed has no result to lose, and gets another try once a plugin has changed."""
+    loaded = plugin_hashes()
     for run in experiment.runs():
-        if run["status"] == "crashed" and run["provenance"]["plugins"] != plugin_hashes():
+        if run["status"] == "crashed" and run["provenance"]["plugins"] != loaded:
             shutil.rmtree(experiment.run_folder(run["arm"], run["replicate"]))
 
 

@@ -231,14 +231,15 @@ class Index:
         found = self._find(question, top, always_rerank=True)
         result: dict[str, Any] = {"question": question, "answer": None, "passage": None, "start": None}
         if found.hits and found.rarities and self._is_relevant(found):
-            readers = [self._stage(Reader, english and found.english) for english in found.in_english[:_READ]]
+            hits = [
+                hit for hit in found.hits[:_READ] if hit["score"] >= found.hits[0]["score"] - _READ_MARGIN
+            ]
+            in_english = [english and found.english for english in found.in_english[: len(hits)]]
+            readers = [self._stage(Reader, english) for english in in_english]
             with found.timing("reader"):
-                hits = [
-                    hit for hit in found.hits[:_READ] if hit["score"] >= found.hits[0]["score"] - _READ_MARGIN
-                ]
                 answers = [
                     reader.read(question, hit["text"]) if reader else self._best_sentence(found, hit["text"])
-                    for hit, reader in zip(hits, readers, strict=False)
+                    for hit, reader in zip(hits, readers, strict=True)
                 ]
                 best = max(
                     range(len(hits)), key=lambda at: hits[at]["score"] + _ANSWER_WEIGHT * answers[at].score

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..config.mixers import mixer_entry
 from ..errors import PocketError
 from ..formats.stored import StoredModel
 from ..threads import usable_threads
@@ -16,7 +15,7 @@ from .builder import CHUNK, Builder
 class PooledModel:
     def __init__(self, stored: StoredModel, threads: int | None) -> None:
         self.config, self.tokenizer = config, _ = stored.config, stored.tokenizer
-        if uncompiled := [name for name in config.mixer if mixer_entry(name).step is None]:
+        if uncompiled := config.uncompiled:
             raise PocketError(f"mixer {uncompiled[0]} has no compiled step: use built-in mixers for search")
         self._builder = builder = Builder(stored, usable_threads(threads))
         self._tokens, self._lock = np.zeros(config.context, np.int64), threading.Lock()

@@ -69,7 +69,7 @@ class Trainer:
         self, model: Backbone, objective: Objective, config: TrainingConfig, machine: Machine
     ) -> None:
         check_added_mixers(model.config, machine.device)
-        self.model, self.objective = model.to(machine.device).train(), objective
+        self.model, self.objective = model.to(machine.device), objective
         self.config, self.machine = config, machine
         self.optimizer = Optimizer(model, config, machine.dtype)
         self.position = Position()
