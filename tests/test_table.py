@@ -18,6 +18,7 @@ SAVED_AS = {
     "logger": '"TOA5","hut",1234,5,"x"\nTIMESTAMP,load,heat\nTS,kW,Deg C\n,Avg,Smp\n'
     "2024-01-12 01:00,1200.5,-3\n2024-01-13 01:00,1300.25,4.5\n2024-02-01 01:00,990,0.125\n",
     "units": "time,load,heat\ns,kW,°C\n0,1200.5,-3\n1,1300.25,4.5\n2,990,0.125\n",
+    "commented": "# the site; its staff\n" * 300 + "load\theat\n1200.5\t-3\n1300.25\t4.5\n990\t0.125\n",
     "indexed": "# a comment\n,site,load,heat\n0,a,1200.5,-3\n1,a,1300.25,4.5\n2,a,990,1.25e-1\n",
 }
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,8 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 def _separator(text: str) -> str:
     """The first that splits most lines alike. A comma comes last, as it may be a decimal mark."""
     for separator in "\t;|":
-        counts = Counter(len(cells) for _, cells in itertools.islice(_rows(text, separator), 200))
+        sizes = (len(cells) for _, cells in _rows(text, separator) if not re.match("#.", cells[0]))
+        counts = Counter(itertools.islice(sizes, 200))  # of lines that are not comments
         if counts and counts.most_common(1)[0][0] > 1:
             return separator
     return ","

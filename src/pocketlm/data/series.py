@@ -63,7 +63,7 @@ def _has_decimal_commas(columns: list[list[str]], separator: str, path: Path) ->
 def _numbers(cells: list[tuple[int, str]], name: str, comma: bool, path: Path) -> list[float]:
     """One column. With `comma`, that is the decimal mark, unless the column shows otherwise."""
     if not comma:
-        with suppress(ValueError):  # most columns are plain numbers, and this is ten times as fast
+        with suppress(ValueError):  # most columns are plain numbers, and this is much faster
             if not np.isinf(values := [float(cell or "nan") for _, cell in cells]).any():
                 return values
     plain = [cell.translate(_DRESSING) for _, cell in cells]

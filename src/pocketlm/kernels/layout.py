@@ -15,11 +15,11 @@ T = TypeVar("T")
 class Layout:
     """A forest over each row, parents before their children, every subtree contiguous."""
 
-    parent: Tensor  # [batch, time]: the preceding token's index, CONTINUES or NO_PARENT
+    parent: Tensor  # [batch, time]: the preceding token's index, -1 for the incoming state, or NO_PARENT
     depth: Tensor  # [batch, time]: ancestors within this call
     end: Tensor  # [batch, time]: token j is an ancestor of, or is, token t if j <= t < end[j]
     continues: Tensor  # [batch, time]: whether the token descends from the incoming state
-    last: Tensor  # [batch]: the token whose state is returned; CONTINUES for an empty row
+    last: Tensor  # [batch]: the token whose state is returned; -1 for an empty row
     is_plain: bool = False
     branches: bool = False  # a token may have several children, and no root continues a state
     # For research on tries: each token's radix node, the gradient of earlier ones, one more key and value.

@@ -11,7 +11,7 @@ from ..errors import PocketError
 from ..kernels.layout import Layout
 
 _CONTRACT = "a class(width) whose forward(x, state, layout) returns (output shaped like x, state)"
-_LONGEST, _TOLERANCE = 256, 0.01
+_TOLERANCE = 0.01
 
 
 def _differ(found: Tensor, expected: Tensor) -> bool:
@@ -24,7 +24,7 @@ def _fault(mixer: nn.Module, config: ModelConfig, device: torch.device) -> str |
 
     for weight in mixer.parameters():
         weight.add_(0.1 * torch.randn_like(weight))  # a gain that starts at zero would hide the fault
-    x = torch.randn(2, min(config.context, _LONGEST), config.width, device=device)
+    x = torch.randn(2, config.context, config.width, device=device)
     half = (x.shape[1] + 1) // 2
     x[1, :half] = x[0, :half]
     whole = mixed(x)
